@@ -1,0 +1,1 @@
+"""What a real federation does to a round: participation, compression and noise."""

@@ -1,0 +1,1 @@
+"""Clients' data: loaders, partitions and batches."""

@@ -1,0 +1,1 @@
+"""The simulator: every client and trial of a run in one process."""

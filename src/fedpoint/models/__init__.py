@@ -1,0 +1,1 @@
+"""A module and its loss as gradient and curvature functions; convex and reference models."""
