@@ -1,0 +1,58 @@
+"""The command line: a file per command.
+
+Command files import PyTorch, pandas and the like inside their functions, so that `--help` answers at once.
+"""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from fedpoint import __version__
+from fedpoint.cli import output
+from fedpoint.errors import InputError, NoGuarantee
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Train one model on data that stays spread over many clients."""
+    if version or context.invoked_subcommand is None:
+        print(f"fedpoint {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A mistake is one line on standard error."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = app(words, prog_name="fedpoint", standalone_mode=False, obj=["fedpoint", *words])
+    except (InputError, NoGuarantee) as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        return _fail("Out of memory. Use fewer rows, columns or trials.")
+    except Exception as error:
+        # Usage errors are Click's classes or, in later versions of Typer, private copies of them.
+        if hasattr(error, "format_message"):
+            return _fail(error.format_message(), status=2)
+        raise
+    return status if isinstance(status, int) else 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    output.note("Error: " + " ".join(line.strip() for line in message.splitlines()))
+    return status
+
+
+def _show_warning(message: Warning | str, *details: Any, **named_details: Any) -> None:
+    output.note(f"Warning: {message}")
