@@ -1,1 +1,3 @@
 """Bounds, certificates and planning."""
+
+from fedpoint.theory import bounds as bounds
