@@ -1,0 +1,1 @@
+"""Operators over blocks that carry their constants."""
