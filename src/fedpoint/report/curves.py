@@ -34,8 +34,9 @@ def metric_columns(history: pd.DataFrame) -> list[str]:
 
 
 def final_values(history: pd.DataFrame) -> pd.DataFrame:
-    """Each metric's last recorded value, in a row per trial."""
-    return history.groupby("trial")[metric_columns(history)].last()
+    """The metrics of each trial's last round, in a row per trial."""
+    last = history.drop_duplicates("trial", keep="last").set_index("trial")
+    return last[metric_columns(history)]
 
 
 def band(

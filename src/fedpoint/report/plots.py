@@ -146,7 +146,7 @@ def line_style(position: int) -> tuple[str, str]:
 
 def _wide(values: np.ndarray) -> bool:
     positive = values[values > 0]
-    return len(positive) > 0 and not (values < 0).any() and positive.max() > 30 * positive.min()
+    return len(positive) > 0 and not (values < 0).any() and positive.max() > 100 * positive.min()
 
 
 def _label(ax: Axes, x: str, y: str) -> None:
