@@ -29,7 +29,7 @@ def note(*lines: object) -> None:
 
 
 def answer(as_json: bool, fields: Mapping[str, Any], lines: Iterable[object]) -> None:
-    """A command's outcome: `fields` for programs, where NaN and infinities become null, or `lines` for people."""
+    """A command's outcome: `fields` for programs, with null for NaN and infinities, or `lines` for people."""
     if as_json:
         print(json.dumps(_plain(fields), allow_nan=False))
     else:
