@@ -136,7 +136,8 @@ class MainClass:
             clashes, partners = np.flatnonzero(is_label & at_home), np.flatnonzero(~(is_label | at_home))
             swaps = min(len(clashes), len(partners))
             evenly = np.linspace(0, len(partners), swaps, endpoint=False, dtype=np.int64)
-            swapped = np.concatenate([random.permutation(clashes)[:swaps], partners[evenly]])
+            in_turn = _ranks(np.unique_counts(dealt[clashes]).counts).argsort(kind="stable")
+            swapped = np.concatenate([clashes[in_turn[:swaps]], partners[evenly]])
             dealt[swapped] = dealt[swapped[::-1]]
             wanted[swapped] = main[dealt[swapped]]
         owners[~reserved] = dealt
