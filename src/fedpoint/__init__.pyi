@@ -1,5 +1,6 @@
 from . import methods as methods
 from . import operators as operators
+from . import tabular as tabular
 from .data import datasets as datasets
 from .theory import bounds as bounds
 from .comparison import Comparison as Comparison
