@@ -1,5 +1,8 @@
 """Results made by hand, for the tests of run folders and reports."""
 
+import resource
+from contextlib import contextmanager
+
 import numpy as np
 import pandas as pd
 import torch
@@ -55,3 +58,14 @@ def result(trials=3, rounds=8, make=lambda: nn.Linear(3, 2), **fields):
         "label_counts": counts,
     }
     return Result(**defaults | fields)
+
+
+@contextmanager
+def full_disk(room):
+    """Make writes fail once a file reaches `room` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

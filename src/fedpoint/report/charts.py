@@ -70,6 +70,8 @@ def histogram(values: np.ndarray) -> Markup:
     with _axes() as ax:
         low, high = np.quantile(values, [0.01, 0.99])
         margin = 0 if high - low > 1e-6 * abs(high) else 0.05 * abs(high) or 0.5
-        ax.hist(values.clip(low, high), 20, (low - margin, high + margin), color=COLORS[0], rwidth=0.9)
+        ax.hist(
+            values.clip(low, high), bins=20, range=(low - margin, high + margin), color=COLORS[0], rwidth=0.9
+        )
         ax.set_ylabel("clients")
         return _svg(ax)

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
 
-from fedpoint.errors import InputError
+from fedpoint.errors import InputError, check_number
 
 BAND = (0.1, 0.9)
 _BOOKKEEPING = {"trial", "round", "step", "method", "clients", "dropped", "bytes_up", "bytes_down", "seconds"}
@@ -49,6 +49,8 @@ def band(
     """
     x = x or clock(history)
     _check_columns(history, y, x)
+    for level in quantiles:
+        check_number("Each quantile", level, least=0, most=1)
     values = _by_trial(history, history[y]).dropna(how="all").ffill()
     values = values.iloc[spread(len(values), points)]
     low, median, high = quantiles_of(values.to_numpy(), [quantiles[0], 0.5, quantiles[1]])

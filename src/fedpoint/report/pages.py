@@ -131,7 +131,9 @@ def _outcome(run: Run, finals: pd.DataFrame) -> list[str]:
     if len(run.stops) > 1:
         verbs = {"converged": "converged", "rounds": f"ran {length}", "diverged": "diverged"}
         fates = ", ".join(f"{count:,} {verbs.get(stop, stop)}" for stop, count in stops.most_common())
-        sentences = [f"Of {words.counted(len(run.stops), 'trial')}, {fates}."]
+        trials = words.counted(len(run.stops), "trial")
+        alike = f"All {trials} {verbs.get(run.stops[0], run.stops[0])}."
+        sentences = [alike if len(stops) == 1 else f"Of {trials}, {fates}."]
     else:
         verbs = {"converged": "converged after", "diverged": "diverged and stopped after"}
         sentences = [f"Training {verbs.get(run.stops[0], 'ran for')} {length}."]

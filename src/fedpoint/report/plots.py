@@ -65,7 +65,7 @@ def plot_curves(
     """
     runs = named_runs(histories)
     columns = shared_metrics(runs) if y is None else [y] if isinstance(y, str) else list(y)
-    if not columns:
+    if not columns or not runs:
         raise InputError("There is nothing to plot: the history has no value of any metric yet.")
     if ax is not None and len(columns) > 1:
         raise InputError(f"One axes takes one column. Choose y from {', '.join(columns)}.")
@@ -105,7 +105,7 @@ def draw_curves(
     x = x or clock(first)
     known = any(y in history for history in runs.values())
     entries: list[tuple[Artist, str]] = []
-    drawn = []
+    drawn, medians = [], []
     for position, (name, history) in enumerate(runs.items()):
         if known and y not in history:
             continue
@@ -120,8 +120,9 @@ def draw_curves(
         if name or banded:
             entries.append((line, name or f"median, {quantiles[0]:.0%} to {quantiles[1]:.0%} of trials"))
         drawn.append(curve[["low", "median", "high"]].to_numpy().ravel())
+        medians.append(curve["median"].dropna().to_numpy())
     if guarantee is not None and y == "distance":
-        bounds = guarantee.set_index(clock(guarantee))[["rms", "quantile"]]
+        bounds = guarantee.set_index(clock(guarantee))[["rms", "quantile"]].loc[: first[clock(first)].max()]
         # A cost is known only for the rounds that were measured.
         bounds = (
             bounds.iloc[spread(len(bounds), points)] if x == clock(first) else bounds.reindex(curve.index)
@@ -132,8 +133,9 @@ def draw_curves(
             (line,) = ax.plot(along, bounds[column], color="#333", linestyle=dashes, linewidth=1.2)
             entries.append((line, f"bound on the {column}"))
         drawn.append(bounds.to_numpy().ravel())
-    if _wide(np.concatenate(drawn)) and "accuracy" not in y if log is None else log:
-        ax.set_yscale("log")
+    _scale(
+        ax, np.concatenate(drawn), log=False if log is None and "accuracy" in y else log, top=_top(y, medians)
+    )
     _label(ax, x, y)
     if legend and entries:
         add_legend(ax, entries)
@@ -144,9 +146,25 @@ def line_style(position: int) -> tuple[str, str]:
     return COLORS[position % len(COLORS)], _DASHES[position // len(COLORS) % len(_DASHES)]
 
 
-def _wide(values: np.ndarray) -> bool:
+def _top(y: str, medians: list[np.ndarray]) -> float | None:
+    """Where to cut the axis if some runs blow up, since they would flatten the others."""
+    medians = [median for median in medians if len(median)]
+    if not medians or not y.endswith(("loss", "distance", "residual")):
+        return None
+    sound = [median.max() for median in medians if median.max() <= 100 * min(each[0] for each in medians)]
+    start = max(sound, default=0)
+    return 3 * start if start > 0 and any(median[-1] > 100 * start for median in medians) else None
+
+
+def _scale(ax: Axes, values: np.ndarray, log: bool | None, top: float | None) -> None:
+    values = values[values <= (top or _LARGEST)]
     positive = values[values > 0]
-    return len(positive) > 0 and not (values < 0).any() and positive.max() > 100 * positive.min()
+    if log is None:
+        log = len(positive) > 0 and values.min() >= 0 and positive.max() > 100 * positive.min()
+    if log:
+        ax.set_yscale("log")
+    if top is not None:
+        ax.set_ylim(positive.min() / 2 if log else min(values.min(), 0), top)
 
 
 def _label(ax: Axes, x: str, y: str) -> None:

@@ -136,6 +136,7 @@ class Result:
 
     def __repr__(self) -> str:
         from fedpoint.report.curves import final_values
+        from fedpoint.report.words import upper_bound
 
         facts = [f"rounds={self.rounds}", f"stopped={self.stopped!r}"]
         if len(self.stops) > 1:
@@ -143,5 +144,5 @@ class Result:
         finals = final_values(self.history[self.history["trial"] == 0]).dropna(axis=1)
         facts += [f"{name}={values.iloc[0]:.4g}" for name, values in finals.items() if len(values)]
         if self.certificate is not None:
-            facts.append(f"certificate={self.certificate:.3g}")
+            facts.append(f"certificate={upper_bound(self.certificate)}")
         return f"Result({', '.join(facts)})"

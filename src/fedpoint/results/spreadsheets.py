@@ -14,9 +14,11 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 def as_text(value: object) -> object:
     """Put an apostrophe before text that a spreadsheet would take for a formula. "-1" is none."""
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        return "'" + value
-    return value
+    if not isinstance(value, str):
+        return value
+    # The CSV writer leaves a lone carriage return unquoted, and what follows it would start a row.
+    text = value.replace("\r\n", "\n").replace("\r", "\n")
+    return "'" + text if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else text
 
 
 def write_csv(table: pd.DataFrame, target: StrPath | TextIO) -> None:
@@ -24,7 +26,6 @@ def write_csv(table: pd.DataFrame, target: StrPath | TextIO) -> None:
     safe = table.copy(deep=False)
     for position, dtype in enumerate(table.dtypes):
         if not is_numeric_dtype(dtype):
-            safe.isetitem(
-                position, table.iloc[:, position].astype("category").map(as_text, na_action="ignore")
-            )
+            cells = [as_text(value) for value in table.iloc[:, position].tolist()]
+            safe.isetitem(position, pd.array(cells, dtype=object))
     safe.to_csv(target, header=[as_text(str(name)) for name in table.columns], index=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedpoint.errors import InputError
+from fedpoint.results import blueprints
 
 State: TypeAlias = dict[str, Tensor]
 Template: TypeAlias = nn.Module | Callable[[], nn.Module]
@@ -37,8 +38,11 @@ class SavedModels(Sequence[nn.Module]):
         if isinstance(self.template, nn.Module):
             return copy.deepcopy(self.template)
         with torch.random.fork_rng(devices=[]):
-            if self.template is not None:
-                return self.template()
+            model = blueprints.build(self.blueprint) if self.template is None else self.template()
+        if isinstance(model, nn.Module):
+            return model
+        if self.template is not None:
+            raise InputError(f"model must make an nn.Module, but it returned a {type(model).__name__}.")
         raise InputError(
             f"A run folder holds no code, so it cannot rebuild a {self.blueprint['class']}. Pass one, "
             "as in fp.load(folder, model=my_model), or read the weights from .state_dict."
@@ -67,7 +71,4 @@ def state_of(models: Sequence[nn.Module], trial: int) -> State:
 
 
 def blueprint_of(models: Sequence[nn.Module]) -> dict[str, Any]:
-    """The model's class and, if it is one of fedpoint's own, the arguments that make it."""
-    if isinstance(models, SavedModels):
-        return models.blueprint
-    return {"class": type(models[0]).__name__}
+    return models.blueprint if isinstance(models, SavedModels) else blueprints.describe(models[0])
