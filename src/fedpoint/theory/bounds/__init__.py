@@ -20,7 +20,7 @@ from fedpoint.theory.bounds.contraction import (
     one_block_quantile,
     weighted_path_length,
 )
-from fedpoint.theory.bounds.federated import federated_averagedness, federated_gains, server_recursion
+from fedpoint.theory.bounds.federated import Gains, federated_averagedness, federated_gains, server_recursion
 from fedpoint.theory.bounds.savic import (
     SavicConstants,
     savic_any_beta,
@@ -36,6 +36,7 @@ from fedpoint.theory.bounds.savic import (
 
 __all__ = [
     "ORDERS",
+    "Gains",
     "SavicConstants",
     "averaged_residual",
     "block_moments",

@@ -34,7 +34,7 @@ def per_step(name: str, values: ArrayLike, steps: int) -> Array:
 def probabilities(p: ArrayLike) -> Array:
     array = np.atleast_1d(np.asarray(p, float))
     if array.ndim > 1 or not array.size or not ((array > 0) & (array <= 1)).all():
-        raise InputError(f"p must be a probability above 0 and at most 1, or one per block, not {p}.")
+        raise InputError(f"p must be a probability above 0 and at most 1, or one per block, not {p!r}.")
     return array
 
 

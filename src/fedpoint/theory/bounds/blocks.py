@@ -30,6 +30,7 @@ def block_moments(
     orders: ArrayLike = ORDERS,
     weights: ArrayLike | None = None,
     p_most: ArrayLike | None = None,
+    spread_of_parts: ArrayLike | None = None,
 ) -> Array:
     """B3: bounds on `(E|x - x*|^k)^(1/k)`, as `[steps + 1, orders]`. Pass them to `quantile_from_moments`.
 
@@ -39,8 +40,9 @@ def block_moments(
     With `weights`, `gain` has one entry per block, `M_ij = gain[i] * weights[j]`, and the result is for the
     weighted sum of the blocks: the server's model.
 
-    `bias` and `spread` broadcast to `[steps, orders, blocks]`, and `drift` to `[steps, blocks]`. With
-    `p_most`, the bound holds for any probabilities from `p` up to it.
+    `bias` and `spread` broadcast to `[steps, orders, blocks]`; `drift`, and `gain` with weights, to
+    `[steps, blocks]`. With `p_most`, the bound holds for any probabilities from `p` up to it. If a block's
+    error is a sum of independent parts, `spread_of_parts` is the root of the sum of their squared spreads.
     """
     check_count("steps", steps, least=0)
     k = _orders(orders, least=2)[:, None]
@@ -49,14 +51,15 @@ def block_moments(
     ends = [shaped("p", probabilities(end), (blocks,), "(blocks,)") for end in (p, p_most) if end is not None]
     b = shaped("bias", bias, (steps, len(k), blocks), "(steps, orders, blocks)")
     s = shaped("spread", spread, b.shape, "(steps, orders, blocks)")
+    parts = s if spread_of_parts is None else shaped("spread_of_parts", spread_of_parts, s.shape, "spread")
     sigma = shaped("drift", drift, (steps, blocks), "(steps, blocks)")
     if weights is None:
-        matrix, scale = np.atleast_2d(sizes("gain", gain)).T, np.ones(())
+        matrix, scale = np.atleast_2d(sizes("gain", gain)).T, np.ones(steps)
         if matrix.shape != (blocks, blocks):
             raise InputError(f"gain must be a {blocks} x {blocks} matrix, as start has {blocks} entries.")
     else:
         matrix = shaped("weights", weights, (blocks,), "(blocks,)")[:, None]
-        scale = shaped("gain", gain, (blocks,), "(blocks,)")
+        scale = shaped("gain", gain, (steps, blocks), "(steps, blocks)")
 
     def combined(moments: Array) -> Array:
         return np.hypot.reduce(moments, axis=1) if weights is None else moments @ matrix[:, 0]
@@ -69,8 +72,8 @@ def block_moments(
         logs = [(np.log1p(-end), np.log(end)) for end in ends]
         for step in range(steps):
             a = a + sigma[step]
-            known = (a @ matrix) * scale + b[step]
-            fresh = np.minimum(known + s[step], np.hypot(known, root * s[step]))
+            known = (a @ matrix) * scale[step] + b[step]
+            fresh = np.minimum(known + s[step], np.hypot(known, root * parts[step]))
             if always:
                 a = fresh
             else:
@@ -94,5 +97,5 @@ def moment_limit(
 def _orders(orders: ArrayLike, least: int) -> Array:
     array = np.atleast_1d(np.asarray(orders, float))
     if array.ndim > 1 or not (np.isfinite(array) & (array >= least)).all():
-        raise InputError(f"orders must be finite numbers of at least {least}, not {orders}.")
+        raise InputError(f"orders must be finite numbers of at least {least}, not {orders!r}.")
     return array
