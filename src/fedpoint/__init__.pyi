@@ -57,3 +57,5 @@ from .results.folder import load as load
 from .results.result import Result as Result
 from .theory.planning import plan as plan
 from .theory.subweibull import SubWeibull as SubWeibull
+
+__version__: str
