@@ -222,7 +222,7 @@ def _as_integers(v: Tensor) -> Tensor:
 
 
 def _highest(scores: Tensor, count: int) -> Tensor:
-    """-1 at each row's `count` highest scores, which are not negative, and 0 elsewhere. Ties go to the first."""
+    """-1 at each row's `count` highest scores, and 0 elsewhere. Ties go to the first. No score is below 0."""
     ranks, cut = _as_integers(scores), scores.shape[1] - count
     if ranks.is_cpu:
         least = torch.from_numpy(np.partition(ranks.numpy(), cut, axis=1)[:, cut, None])

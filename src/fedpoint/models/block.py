@@ -42,7 +42,7 @@ class Block:
         return (torch.linalg.vector_norm(self.x, dim=2).square_() + self.bias).sqrt_() * (self.weights > 0)
 
     def largest_eigenvalue(self) -> Tensor:
-        """An upper bound on that of `sum_h weight_h a_h a_h^T`, in float64: infinite if a row is not finite."""
+        """An upper bound on that of `sum_h weight_h a_h a_h^T`, or infinity if a row is not finite."""
         _, rows, features = self.x.shape
         # Both Gram matrices have the same largest eigenvalue, so the smaller one serves.
         parts = self.parts(features) if rows > features else [self]
@@ -57,8 +57,8 @@ class Block:
 
     @cached_property
     def signed(self) -> tuple[Tensor, Tensor, Tensor]:
-        """For labels of -1 and 1: each design row times its label, transposed; the same times its weight,
-        `[G, R, P]`; and minus the sum of those, `[G, 1, P]`."""
-        rows = self.design() * self.encoded[..., None]
-        weighted = rows * self.weights[..., None]
-        return rows.mT.contiguous(), weighted, -weighted.sum(1, keepdim=True)
+        """For labels of -1 and 1: each design row times its label, as a column of `[G, P, R]`; the same
+        times its weight; and minus the sum of those, `[G, P, 1]`."""
+        columns = (self.design() * self.encoded[..., None]).mT.contiguous()
+        weighted = columns * self.weights[:, None]
+        return columns, weighted, -weighted.sum(2, keepdim=True)

@@ -60,7 +60,7 @@ class ConvexModel(nn.Module, ABC):
         return None
 
     def block(self, x: Tensor, encoded: Tensor, row_weights: Tensor | None = None) -> Block:
-        """Prepare `x[G, R, F]`. Row weights sum to 1 in each group and are 0 on padding; None means `1 / R`."""
+        """Prepare `x[G, R, F]`. A group's row weights sum to 1 and are 0 on padding. None means `1 / R`."""
         self._check_features(x, x.ndim == 3, leading=1)
         encoded = encoded.to(x.dtype) if encoded.is_floating_point() else encoded
         weights = None if row_weights is None else row_weights.to(x.dtype)
@@ -161,7 +161,7 @@ class ConvexModel(nn.Module, ABC):
     def _per_row(self, target: Tensor) -> Tensor:
         if target.ndim == 0 or target.shape[1:] not in ((), (1,)):
             raise InputError(
-                f"{type(self).__name__} takes one target per row, but the targets have shape {list(target.shape)}."
+                f"{type(self).__name__} takes one target per row, not targets of shape {list(target.shape)}."
             )
         return target.flatten()
 
@@ -200,13 +200,13 @@ class Logistic(ConvexModel):
         small = block.x.shape[1] <= 512 and block.x.numel() <= 2**20 and z.shape[1] >= 4
         if small and z.is_cpu and z.dtype == torch.float64 and block.row_weights is None:
             # One exponential per row and no logarithm: the losses sum to minus the log of a product.
-            transposed, weighted, offset = block.signed
-            chances = torch.bmm(z, transposed).sigmoid_()
+            columns, weighted, offset = block.signed
+            chances = torch.bmm(z, columns).sigmoid_()
             product = chances.prod(2)
             # Outside this range the product has underflowed, or the loss is lost in its rounding.
             if torch.equal(product, product.clamp(1e-300, 0.9)):
                 value = product.log_().mul_(-1 / chances.shape[2]).add_((z * z).sum(2), alpha=self.l2 / 2)
-                return value, torch.add(offset, z, alpha=self.l2).baddbmm_(chances, weighted)
+                return value, (z * self.l2).add_(torch.baddbmm(offset, weighted, chances.mT).mT)
         return super().value_and_gradient(z, block)
 
     def _losses_and_slopes(self, outputs: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:

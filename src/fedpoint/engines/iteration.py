@@ -1,0 +1,206 @@
+"""Run a stochastic operator: random block updates with additive errors, in all trials at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from fedpoint import streams
+from fedpoint.conditions.noise import Noise
+from fedpoint.conditions.participation import Buffered, Participation, Trace
+from fedpoint.errors import InputError, check_count, check_number
+from fedpoint.operators import Operator, update_blocks
+from fedpoint.operators.operator import finite_floats, fitted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False)
+class Iteration:
+    """What `iterate` returns: the last states `x[trials, blocks, ...]`, and a row per trial and step."""
+
+    x: Tensor
+    history: pd.DataFrame = field(repr=False)
+    _setting: dict[str, Any] = field(repr=False)
+
+    @property
+    def diverged(self) -> NDArray[np.bool_]:
+        """For each trial, whether its state is no longer finite."""
+        return ~self.x.flatten(1).isfinite().all(1).cpu().numpy()
+
+    def guarantee(self, delta: float = 0.01) -> pd.DataFrame:
+        """Proved bounds for each step. Raises `NoGuarantee`, naming the unmet assumption, if none applies."""
+        from fedpoint.theory.iteration import guarantee
+
+        return guarantee(**self._setting, delta=delta)
+
+    def plot(self, y: str | list[str] | None = None, **options: Any) -> "Figure":
+        """The median over trials, with a band. Pass `guarantee=result.guarantee()` to draw that too."""
+        from fedpoint.report.plots import plot_curves
+
+        return plot_curves(self.history, y, **options)
+
+
+def iterate(
+    operator: Operator | Callable[[Any], Any],
+    x0: Tensor | ArrayLike,
+    *,
+    steps: int,
+    participation: Participation | None = None,
+    noise: Noise | None = None,
+    trials: int = 1,
+    seed: int = 0,
+    fixed_point: Tensor | ArrayLike | Callable[[int], Any] | None = None,
+    drift: float | None = None,
+) -> Iteration:
+    """At each step, the blocks that take part become `T_i(x) + error`, and the others stay as they are.
+
+    `x0` is `[blocks, ...]`. `operator` and `fixed_point` may be functions of the step, which get 0 for the
+    first. `drift` bounds the fixed point's move per step, for the guarantee.
+
+    History row l describes the state after l steps. `residual` is `|x - T x|` for the operator applied
+    next (in the last row, the last one). `cumulative_residual` is the mean of its square over rows 0 to l.
+    `distance` is from the fixed point of the operator just applied (in row 0, the first one).
+
+    >>> iterate(Operator(lambda x: x / 2), [8.0], steps=3).x
+    tensor([[1.]], dtype=torch.float64)
+    """
+    check_count("steps", steps, least=0)
+    check_count("trials", trials)
+    check_count("seed", seed, least=0)
+    if drift is not None:
+        check_number("drift", drift, least=0)
+    start = finite_floats("x0", x0)
+    if start.ndim == 0 or start.numel() == 0:
+        raise InputError(f"x0 must have shape [blocks, ...] and hold something, not {list(start.shape)}.")
+    participation = _checked_conditions(participation, noise, len(start), steps)
+    operator_at, changing = _by_step(operator, start)
+    fixed_point_at = _fixed_points(fixed_point, start)
+
+    x = start.expand(trials, *start.shape).clone(memory_format=torch.contiguous_format)
+    lengths = x.new_empty(2, steps + 1, trials, dtype=torch.promote_types(x.dtype, torch.float32))
+    update = partial(_update, x, participation, noise, seed, np.arange(trials))
+    current, target = operator_at(0), None if fixed_point_at is None else fixed_point_at(0)
+    for step in range(steps + 1):
+        image = current.batched(x)
+        _measure(x - image, lengths[0, step])
+        if target is not None:
+            _measure(x - target, lengths[1, step])
+        if step == steps:
+            break
+        update(step, image)
+        if step and fixed_point_at is not None:
+            target = fixed_point_at(step)
+        if step + 1 < steps:
+            current = operator_at(step + 1)
+
+    setting = {
+        "operator_at": operator_at,
+        "x0": start,
+        "steps": steps,
+        "participation": participation,
+        "noise": noise,
+        "fixed_point_at": fixed_point_at,
+        "drift": drift,
+        "changing": changing,
+    }
+    return Iteration(x, _history(lengths, with_distance=target is not None), setting)
+
+
+def _update(
+    x: Tensor,
+    participation: Participation,
+    noise: Noise | None,
+    seed: int,
+    trials: streams.Indices,
+    step: int,
+    image: Tensor,
+) -> None:
+    blocks = x.shape[1]
+    trial, block, _ = participation.draw(seed, trials, step, blocks, {})
+    if len(trial) == 0:
+        return
+    values = image.flatten(0, 1).index_select(0, torch.from_numpy(trial * blocks + block).to(x.device))
+    if noise is not None:
+        keys = streams.keys(seed, "noise", trial, step, block)
+        values += noise.sample(keys, values.numel() // len(trial), step, x).view_as(values)
+    update_blocks(x, torch.from_numpy(trial).to(x.device), torch.from_numpy(block).to(x.device), values)
+
+
+def _measure(differences: Tensor, out: Tensor) -> None:
+    torch.linalg.vector_norm(differences.flatten(1), dim=1, dtype=out.dtype, out=out)
+
+
+def _history(lengths: Tensor, with_distance: bool) -> pd.DataFrame:
+    residual, distance = lengths.mT.double().cpu()
+    trials, rows = residual.shape
+    columns = {
+        "trial": np.arange(trials).repeat(rows),
+        "step": np.tile(np.arange(rows), trials),
+        "residual": residual.flatten().numpy(),
+        "cumulative_residual": (residual.square().cumsum(1) / torch.arange(1, rows + 1)).flatten().numpy(),
+    }
+    if with_distance:
+        columns["distance"] = distance.flatten().numpy()
+    return pd.DataFrame(columns, copy=False)
+
+
+def _checked_conditions(participation: object, noise: object, blocks: int, steps: int) -> Participation:
+    if not isinstance(noise, Noise | None):
+        raise InputError(f"noise must be Gaussian, Weibull, Uniform or StudentT, not {noise!r}.")
+    if participation is None:
+        return Participation()
+    if isinstance(participation, Buffered):
+        raise InputError(
+            "iterate has no clock and no stale states, so it cannot take Buffered. "
+            "Use Bernoulli, Cohort or Trace, or run a federation with simulate."
+        )
+    if not isinstance(participation, Participation):
+        raise InputError(
+            f"participation must be Bernoulli(p), Cohort(k) or Trace(mask), not {participation!r}."
+        )
+    participation.check(blocks)
+    if isinstance(participation, Trace):
+        participation.check_rounds(steps)
+    return participation
+
+
+def _by_step(operator: Any, start: Tensor) -> tuple[Callable[[int], Operator], bool]:
+    """The operator of each step, and whether it changes. A bare function of the state is wrapped."""
+    if not isinstance(operator, Operator) and callable(operator) and _gives_operators(operator, start):
+        return lambda step: _wrapped(operator(step)), True
+    fixed = _wrapped(operator)
+    return lambda step: fixed, False
+
+
+def _gives_operators(function: Callable[[Any], Any], start: Tensor) -> bool:
+    try:
+        return callable(function(0))
+    except InputError:
+        raise
+    except Exception:
+        # If this fails too, the traceback shows both faults.
+        return callable(function(start.clone()))
+
+
+def _wrapped(operator: Any) -> Operator:
+    return operator if isinstance(operator, Operator) else Operator(operator)
+
+
+def _fixed_points(fixed_point: Any, start: Tensor) -> Callable[[int], Tensor] | None:
+    def checked(point: Any) -> Tensor:
+        return fitted("fixed_point", finite_floats("fixed_point", point), start[None]).expand_as(start)
+
+    if fixed_point is None:
+        return None
+    if callable(fixed_point):
+        return lambda step: checked(fixed_point(step))
+    still = checked(fixed_point)
+    return lambda step: still
