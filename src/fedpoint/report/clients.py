@@ -44,7 +44,7 @@ def client_section(
         # Hidden counts must not show in the order.
         listed = np.sort(np.argsort(np.where(private, 0, -rows), kind="stable")[:MOST_LISTED])
     legend, bars = _label_bars(label_counts, clients.index[listed], table)
-    lines = []
+    lines: list[dict[str, Any]] = []
     for position, bar in zip(listed, bars, strict=True):
         cells = [words.metric(column, clients[column].iloc[position]) for column in columns]
         lines.append(
@@ -107,7 +107,7 @@ def _skew(label_counts: pd.DataFrame | None, clients: pd.Index) -> str | None:
 
 
 def _distributions(metrics: pd.DataFrame) -> list[tuple[str, str]]:
-    drawn = []
+    drawn: list[tuple[str, str]] = []
     for column in metrics.columns.drop("test_rows", errors="ignore")[:4]:
         values = metrics[column].to_numpy(float)
         values = values[np.abs(values) < 1e100]
