@@ -61,7 +61,7 @@ def standardize(x: np.ndarray, y: Indices, is_test: np.ndarray, classes: list[st
     count = train.size // x.shape[axis]
     mean = sum(chunk.sum(others, np.float64, keepdims=True) for chunk in chunks) / count
     std = np.sqrt(sum(np.square(chunk - mean).sum(others, keepdims=True) for chunk in chunks) / count)
-    std[std <= 1e-13 * np.abs(mean)] = 1
+    std[train.min(others, keepdims=True) == train.max(others, keepdims=True)] = 1
 
     def scaled(part: np.ndarray) -> Tensor:
         out = np.empty(part.shape, np.float32)
