@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BENCH_BIN := .venv-bench/bin
+
+.PHONY: demo test lint bench constraints
+
+demo: .venv/.ready
+	$(BIN)/fedpoint train
+
+test: lint
+	$(BIN)/pytest -n 2
+
+lint: .venv/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# For example: make bench ARGS="tabular mlp --json results.json"
+bench: .venv-bench/.ready
+	$(BENCH_BIN)/python -m benchmarks $(ARGS)
+
+# Pins what .venv holds. Run it after adding or upgrading a package there.
+constraints:
+	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip \
+		| sed 's/+.*//' | grep -Eiv '^(nvidia-|cuda-|triton=)' > constraints.new
+	mv constraints.new constraints.txt
+
+define create-environment
+@$(PYTHON) -c 'import sys; sys.exit("fedpoint needs Python 3.11 or later: set PYTHON." if sys.version_info < (3, 11) else 0)'
+$(PYTHON) -m venv $(@D)
+endef
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(create-environment)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,flower]'
+	touch $@
+
+# The peers need an older NumPy, so they get an environment of their own, with the same PyTorch.
+.venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(create-environment)
+	$(BENCH_BIN)/python -m pip install --quiet $$(grep '^torch==' constraints.txt) \
+		--requirement benchmarks/requirements.txt --editable .
+	touch $@
