@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from fedpoint import __version__
-from fedpoint.cli import output
+from fedpoint.cli import output, predict, report, train
 from fedpoint.errors import InputError, NoGuarantee
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 
 
 @app.callback(invoke_without_command=True)
@@ -26,6 +26,11 @@ def _root(
     if version or context.invoked_subcommand is None:
         print(f"fedpoint {__version__}" if version else context.get_help())
         raise typer.Exit
+
+
+app.command()(train.train)
+app.command()(predict.predict)
+app.command()(report.report)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
