@@ -1,0 +1,1 @@
+"""Speed of fedpoint beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,63 @@
+"""Small models of the kinds that stack less easily than dense layers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+VOCABULARY, LENGTH, CLASSES, WIDTH = 400, 24, 4, 48
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Parameter(torch.zeros(LENGTH, WIDTH))
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, batch_first=True) for _ in range(2))
+        )
+        self.head = nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.layers(self.tokens(x) + self.positions).mean(1))
+
+
+class LSTM(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.recurrence = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+        self.head = nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.recurrence(self.tokens(x))[0].mean(1))
+
+
+def normalized_cnn(normalization: Callable[[int], nn.Module]) -> nn.Module:
+    """For 3 x 16 x 16 images."""
+    layers = []
+    for inputs, outputs in ((3, 16), (16, 32)):
+        layers += [
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            normalization(outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        ]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 4 * 4, 10))
+
+
+class Adapted(nn.Module):
+    """A frozen dense layer beside a trainable one of low rank."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int = 8) -> None:
+        super().__init__()
+        self.frozen = nn.Linear(inputs, outputs).requires_grad_(False)
+        self.down, self.up = nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.frozen(x) + self.up(self.down(x))).relu()
+
+
+def adapted_backbone() -> nn.Module:
+    return nn.Sequential(Adapted(784, 512), Adapted(512, 512), Adapted(512, 512), nn.Linear(512, 10))

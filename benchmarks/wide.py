@@ -1,0 +1,94 @@
+"""Each feature of fedpoint beside a plain loop that does the same."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from benchmarks import reporting
+from benchmarks.cases import CASES, job_of
+from benchmarks.isolation import fresh_process
+from benchmarks.iteration import measure_iteration
+from benchmarks.measurement import Measurement, measure
+
+SIDES = ("fedpoint", "plain")
+_COLUMNS = ("case", "ms/round", "plain", "ratio", "job s", "plain", "loss", "plain")
+_WIDTHS = (18, 8, 7, 6, 6, 6, 6, 6)
+_SLOWEST = 1 / 1.1
+
+
+def main(arguments: list[str]) -> int:
+    parser = reporting.parser("wide", __doc__, CASES)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    options = parser.parse_intermixed_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        print("not measured: no GPU")
+        return 0
+    chosen = reporting.chosen(options.names, CASES)
+    bases = {CASES[name].against for name in chosen}
+
+    reporting.print_machine()
+    reporting.print_row(_COLUMNS, _WIDTHS)
+    rows: dict[str, dict[str, Any]] = {}
+    for name, outcome in _measure_all([name for name in CASES if name in chosen or name in bases], options):
+        if isinstance(outcome, Exception):
+            rows[name] = {"case": name, "error": reporting.failure(outcome)}
+            print(f"{name:{_WIDTHS[0]}}  {rows[name]['error']}", flush=True)
+            print(outcome.__cause__ or "", file=sys.stderr)
+        else:
+            rows[name] = _report(name, *outcome, base=rows.get(CASES[name].against, {}))
+        reporting.write_json(options.json, list(rows.values()))
+    print("\nratio: the plain loop's time over fedpoint's, per round (for short-job, of the whole job)")
+    return int(not all(row.get("agrees") for row in rows.values()))
+
+
+def _measure_all(
+    names: list[str], options: argparse.Namespace
+) -> Iterator[tuple[str, list[Measurement] | Exception]]:
+    """Cases share a process, which is replaced after a failure."""
+    with ExitStack() as stack:
+
+        def restart() -> Executor:
+            stack.close()
+            return stack.enter_context(fresh_process(options.device, options.core))
+
+        worker = restart()
+        for name in names:
+            rounds = [options.rounds.get(side, CASES[name].rounds) for side in SIDES]
+            outcome: list[Measurement] | Exception = []
+            try:
+                for side, count in zip(SIDES, rounds, strict=True):
+                    worker = restart() if CASES[name].cold else worker
+                    outcome.append(
+                        worker.submit(_work, name, side, count, rounds[1], options.device).result()
+                    )
+            except Exception as error:
+                outcome, worker = error, restart()
+            yield name, outcome
+
+
+def _work(name: str, side: str, rounds: int, plain_rounds: int, device: str) -> Measurement:
+    if CASES[name].build is None:
+        return measure_iteration(side, CASES[name].rounds, device)
+    return measure(job_of(CASES[name], device), side, rounds, [plain_rounds])
+
+
+def _report(name: str, own: Measurement, plain: Measurement, base: dict[str, Any]) -> dict[str, Any]:
+    case = CASES[name]
+    scores = own.scores[plain.rounds], plain.scores[plain.rounds]
+    ratio = plain.job_seconds_at(own.rounds) / own.job_seconds if case.cold else plain.round_ms / own.round_ms
+    row = {"case": name, "ratio": ratio, "agrees": case.band.holds(*scores)}
+    remarks = ["SLOWER"] * (ratio < _SLOWEST) + ["DISAGREES"] * (not row["agrees"])
+    if "fedpoint" in base:
+        row["over_base"] = own.round_ms / base["fedpoint"]["round_ms"]
+        remarks.append(f"{row['over_base']:.2f}x {case.against}")
+    times = (own.round_ms, plain.round_ms, ratio, own.job_seconds, plain.job_seconds)
+    reporting.print_row(
+        (name, *times, scores[0][0], scores[1][0], "; ".join([*remarks, own.remark])), _WIDTHS
+    )
+    return row | {"fedpoint": asdict(own), "plain": asdict(plain)}
