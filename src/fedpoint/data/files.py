@@ -36,11 +36,12 @@ def existing(path: str | os.PathLike[str]) -> Path:
 @contextmanager
 def reading(name: object, *errors: type[Exception]) -> Iterator[None]:
     """Turn the errors of a damaged file into one that names it."""
+    damage = (*_DAMAGE, *errors)
     try:
         yield
     except InputError:
         raise
-    except (*_DAMAGE, *errors) as error:
+    except damage as error:
         raise InputError(f"{name} is damaged or cannot be read: {error}") from error
 
 
