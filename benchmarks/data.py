@@ -41,7 +41,7 @@ def clusters(rows: int, shape: Sequence[int], classes: int = 10) -> tuple[Pair, 
     """Overlapping Gaussian classes, as training and test data."""
     random = torch.Generator().manual_seed(0)
     centres = torch.randn(classes, *shape, generator=random)
-    centres *= 2 / centres[0].numel() ** 0.5
+    centres *= (2 * classes / centres[0].numel()) ** 0.5
     y = torch.randint(classes, (rows + TEST_ROWS,), generator=random)
     x = torch.randn(len(y), *shape, generator=random).add_(centres[y])
     return (x[:rows], y[:rows]), (x[rows:], y[rows:])
