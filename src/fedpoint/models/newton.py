@@ -15,10 +15,13 @@ _MOST_STEPS = 300
 def minimize(model: ConvexModel, block: Block, start: Tensor) -> Tensor:
     """The minimizer of the objective of a block with one group. Tests on the Newton decrement decide when
     to stop, so the units of the features do not matter."""
-    z = start[None, None]
-    value, gradient = model.value_and_gradient(z, block)
+    # From far away, where the loss is all but piecewise linear, Newton's method crawls. Zero is safe.
+    starts = torch.stack([torch.zeros_like(start), start])[None]
+    values, gradients = model.value_and_gradient(starts, block)
+    better = int(values[0, 1] < values[0, 0])
+    z, value, gradient = starts[:, better, None], values[:, better], gradients[:, better, None]
     if not (value.isfinite().all() and gradient.isfinite().all()):
-        return minimize(model, block, torch.zeros_like(start)) if start.any() else start + math.nan
+        return start + math.nan
     previous = math.inf
     for _ in range(_MOST_STEPS):
         level = float(value)

@@ -67,8 +67,7 @@ class ConvexProblem:
 
         With `l2 = 0` there may be many, or none: then this is a point where the gradient all but vanishes.
         """
-        usable = start is not None and start.isfinite().all()
-        z = self._cast(start).clone() if start is not None and usable else self.pooled.x.new_zeros(self.size)
+        z = self.pooled.x.new_zeros(self.size) if start is None else self._cast(start)
         return minimize(self.model, self.pooled, z)
 
     def _cast(self, z: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Constants(NamedTuple):
     def tightened(self) -> "Constants":
         """Each constant, improved by what the other implies."""
         lipschitz = min(self.lipschitz, max(1.0, 2 * self.alpha - 1))
-        return Constants(lipschitz, min(self.alpha, (1 + lipschitz) / 2))
+        return Constants(lipschitz, min(self.alpha, (1 + lipschitz) / 2) if lipschitz <= 1 else self.alpha)
 
 
 class Operator:
