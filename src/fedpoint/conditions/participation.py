@@ -36,6 +36,11 @@ class Participation:
         """Each client's exact chance per round, or None if rounds depend on each other."""
         return np.ones(population)
 
+    def mean_size(self, population: int) -> float:
+        """How many clients take part in a round, on average."""
+        chances = self.probabilities(population)
+        return population if chances is None else float(chances.sum())
+
     def start(self, seed: int, trials: Indices, population: int) -> Queue:
         """The state that `draw` advances, if rounds depend on each other."""
         return {}
@@ -166,6 +171,9 @@ class Buffered(Participation):
     def check(self, population: int) -> None:
         _check_fits("Buffered", self.size, population)
         _check_one_each("Buffered's delays", self.delays, population)
+
+    def mean_size(self, population: int) -> float:
+        return self.size
 
     def probabilities(self, population: int) -> None:
         return None

@@ -1,0 +1,84 @@
+"""Which rows each client trains on at each local step."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedpoint import streams
+from fedpoint.streams import Indices, Keys
+
+
+class Sampling(NamedTuple):
+    """How a client draws a round's batches. A client no larger than `batch_size` always uses all its rows.
+
+    `steps` cuts full batches from shuffled passes laid end to end. `epochs` goes through each pass on its
+    own, so a pass may end with a smaller batch. `fresh` draws each batch on its own, without replacement.
+    """
+
+    batch_size: int | None
+    steps: int | None = None
+    epochs: int | None = None
+    fresh: bool = False
+    purpose: str = "batches"
+    """Names the random stream. Methods that sample alike see the same batches."""
+
+    def steps_for(self, sizes: Any) -> Any:
+        """The number of batches for a client size, or an array of them."""
+        if self.epochs is None:
+            return sizes * 0 + self.steps
+        return self.epochs * -(-sizes // (self.batch_size or sizes))
+
+    def takes_all(self, size: int) -> bool:
+        return self.batch_size is None or size <= self.batch_size
+
+
+class BatchPlan(NamedTuple):
+    rows: Indices
+    """`[steps, N, width]` row numbers within each client; padding repeats rows of the same client."""
+    counts: Indices
+    """`[steps, N]` real batch sizes; 0 once a client is done."""
+
+
+def plan_batches(sampling: Sampling, keys: Keys, sizes: Indices) -> BatchPlan:
+    """The batches of N clients in order of falling size, none of them empty."""
+    width = min(int(sizes[0]), sampling.batch_size or int(sizes[0]))
+    steps = sampling.steps_for(sizes)
+    step = np.arange(steps[0])[:, None]
+    counts = np.minimum(sizes, width) * (step < steps)
+    if sampling.epochs is not None and not sampling.fresh:
+        counts = np.minimum(counts, sizes - step % (steps // sampling.epochs) * width)
+    rows = np.empty((len(step), len(sizes), width), np.int64)
+    # Clients of like size are planned together, which bounds the padding.
+    octave = np.where(sizes > width, np.frexp(sizes)[1], 0)
+    for first, last in pairwise([0, *(np.flatnonzero(np.diff(octave)) + 1), len(sizes)]):
+        group = slice(first, last)
+        drawn = _draw(sampling, keys[group], sizes[group], int(steps[first]), width)
+        rows[: steps[first], group] = drawn.swapaxes(0, 1)
+        rows[steps[first] :, group] = 0
+    return BatchPlan(rows, counts)
+
+
+def _draw(sampling: Sampling, keys: Keys, sizes: Indices, steps: int, width: int) -> Indices:
+    """`[N, steps, width]` rows for clients that are all larger than the batch, or all not."""
+    clients, largest, needed = len(sizes), int(sizes[0]), steps * width
+    if largest <= width:
+        return np.broadcast_to((np.arange(width) % sizes[:, None])[:, None], (clients, steps, width))
+    if sampling.fresh:
+        return _shuffles(keys, sizes, steps, width)
+    length = min(largest, needed)
+    # Each pass fills this many places: with epochs, a whole number of batches.
+    span = sizes if sampling.epochs is None else -(-sizes // width) * width
+    passes = sampling.epochs or -(-needed // int(sizes[-1]))
+    shuffled = _shuffles(keys, sizes, passes, length)
+    if sizes[-1] == largest and (span[0] == largest or needed <= largest):
+        return shuffled.reshape(clients, -1)[:, :needed].reshape(clients, steps, width)
+    which_pass, place = np.divmod(np.arange(needed), span[:, None])
+    place = np.minimum(place, sizes[:, None] - 1)
+    return shuffled[np.arange(clients)[:, None], which_pass % passes, place].reshape(clients, steps, width)
+
+
+def _shuffles(keys: Keys, sizes: Indices, count: int, length: int) -> Indices:
+    """The first `length` rows of each of `count` shuffles per client: `[N, count, length]`."""
+    shuffled = streams.choose(streams.words(keys, count).ravel(), sizes.repeat(count), length)
+    return shuffled.reshape(len(keys), count, length)

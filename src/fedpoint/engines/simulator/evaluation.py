@@ -1,0 +1,175 @@
+"""Measuring the server's models on held-out data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import Dataset
+
+from fedpoint.data import trees
+from fedpoint.data.clients import ClientData, client_weights
+from fedpoint.engines.simulator.assembly import Assembly
+from fedpoint.errors import InputError
+from fedpoint.methods.protocol import State
+from fedpoint.models import labels
+
+_BATCH_BYTES = {"cpu": 2**23, "cuda": 2**30}
+Values = dict[str, NDArray[np.float64]]
+
+
+@dataclass(frozen=True)
+class TrainingLoss:
+    """A metric: the run's objective over all training data, in eval mode. It costs a pass over that data.
+
+    >>> simulate(model, clients, method, rounds=10, metrics={"full_loss": TrainingLoss()})
+    """
+
+
+class Evaluator:
+    def __init__(self, assembly: Assembly, taken_names: Iterable[str]) -> None:
+        options, self.objective = assembly.options, assembly.objective
+        self.layouts, self.weighting = assembly.layouts, options.weights
+        metrics = dict(options.metrics or {})
+        self.training_losses = [name for name, metric in metrics.items() if isinstance(metric, TrainingLoss)]
+        self.metrics = {name: metric for name, metric in metrics.items() if name not in self.training_losses}
+        self.by_client = _is_per_client(options.test, assembly.data.structure)
+        self.test: ClientData | None = None
+        if self.by_client:
+            if len(options.test) != len(assembly.data.sizes):
+                raise InputError(
+                    f"test has {len(options.test)} sets for {len(assembly.data.sizes)} clients. "
+                    "Give one set, or one per client."
+                )
+            self.test = assembly.read(options.test, "The test set of client {}")
+        elif options.test is not None:
+            self.test = assembly.read([options.test], "The test set")
+        self.columns = ["test_loss", "test_accuracy"] * (self.test is not None)
+        _check_metrics(metrics, [*taken_names, *self.columns], self.test is not None)
+        self.columns += metrics
+        self._rows_at_once = max(1, _BATCH_BYTES[assembly.device.type] // assembly.survey.row_bytes)
+        self._stacks = (
+            assembly.survey.obstacle is None and not assembly.survey.convolutions and not self.metrics
+        )
+
+    def measure(self, server: State, training: ClientData) -> Values:
+        """Each column's value for each trial."""
+        values = {} if self.test is None else self._on_test(server, self.test, None)
+        if self.training_losses:
+            weights = client_weights(training.sizes, self.weighting)
+            if self.weighting == "samples":
+                loss = self._means(server, training, None)[0]
+            else:
+                loss = np.mean(
+                    [self._means(server, training, one)[0] for one in np.flatnonzero(weights)], axis=0
+                )
+            if self.objective.convex is not None:
+                loss = loss + self.objective.convex.l2 / 2 * server["x"].square().sum(1).cpu().numpy()
+            values |= dict.fromkeys(self.training_losses, loss)
+        return values
+
+    def per_client(self, server: State) -> pd.DataFrame | None:
+        """The first trial's metrics on each client's own test set, if there is one for each."""
+        if self.test is None or not self.by_client:
+            return None
+        first = {name: server[name][:1] for name in self.layouts}
+        rows = {
+            client: {name: value[0] for name, value in self._on_test(first, self.test, client).items()}
+            for client in np.flatnonzero(self.test.sizes).tolist()
+        }
+        table = pd.DataFrame.from_dict(rows, orient="index").reindex(range(len(self.test.sizes)))
+        table.insert(0, "test_rows", self.test.sizes)
+        return table
+
+    def _on_test(self, server: State, data: ClientData, client: int | None) -> Values:
+        loss, accuracy = self._means(server, data, client)
+        values = {"test_loss": loss, "test_accuracy": accuracy}
+        if self.metrics:
+            trials = [self._own_metrics(server, trial, data, client) for trial in range(len(loss))]
+            values |= dict(zip(self.metrics, np.array(trials).T, strict=True))
+        return values
+
+    def _tensors(self, server: State, trials: int | slice) -> tuple[list[Tensor], list[Tensor]]:
+        parameters, *buffers = (layout.views(server[name][trials]) for name, layout in self.layouts.items())
+        return parameters, [buffer.clone() for group in buffers for buffer in group]
+
+    @torch.no_grad()
+    def _means(self, server: State, data: ClientData, client: int | None) -> tuple[NDArray[np.float64], ...]:
+        """Each trial's mean loss and accuracy."""
+        trials, rows = len(server["x"]), int(data.sizes.sum() if client is None else data.sizes[client])
+        # The size of a batch must not depend on the mode, as a loss need not be a plain mean over rows.
+        together = min(trials, self._rows_at_once // min(rows, self._rows_at_once)) if self._stacks else 1
+        sums = server["x"].new_zeros(trials, 3, dtype=torch.float64)
+        score = (
+            self._score if together == 1 else torch.vmap(self._score, (0, 0, None), randomness="different")
+        )
+        with self.objective.evaluating(), self.objective.precision():
+            for first in range(0, trials, together):
+                which = first if together == 1 else slice(first, first + together)
+                tensors = self._tensors(server, which)
+                for leaves in data.walk(self._rows_at_once, client):
+                    sums[which] += score(*tensors, leaves)
+        loss, right, labelled = sums.T.cpu().numpy()
+        return loss / rows, np.divide(right, labelled, out=np.full(trials, np.nan), where=labelled > 0)
+
+    def _score(self, parameters: list[Tensor], buffers: list[Tensor], leaves: list[Tensor]) -> Tensor:
+        """A batch's summed loss, right answers and labels."""
+        objective, batch = self.objective, self.objective.batch(leaves)
+        objective.bind(parameters, buffers)
+        if objective.custom is not None:
+            loss, hits = objective.custom(objective.module, batch), None
+        else:
+            output = objective.module(batch[0])
+            loss, hits = objective.loss(output, batch[1]), labels.hits(objective, output, batch[1])
+        total = loss.reshape(()).double() * len(leaves[0])
+        return torch.stack([total, *(hits or [torch.zeros_like(total)] * 2)])
+
+    @torch.no_grad()
+    def _own_metrics(self, server: State, trial: int, data: ClientData, client: int | None) -> list[float]:
+        """The user's metrics: on all outputs at once, or with an objective as the mean over batches."""
+        objective, metrics = self.objective, self.metrics.values()
+        objective.bind(*self._tensors(server, trial))
+        batches = (
+            (objective.batch(leaves), len(leaves[0])) for leaves in data.walk(self._rows_at_once, client)
+        )
+        with objective.evaluating(), objective.precision():
+            if objective.custom is not None:
+                table = [
+                    [rows, *(float(metric(objective.module, batch)) for metric in metrics)]
+                    for batch, rows in batches
+                ]
+                return np.average(table, 0, [line[0] for line in table])[1:].tolist()
+            pairs = [(objective.module(x), target) for (x, target), _ in batches]
+        # On the CPU and in full precision, so that NumPy and scikit-learn can read them.
+        output, target = tree_map(lambda *parts: _readable(torch.cat(parts)), *pairs)
+        return [float(metric(output, target)) for metric in metrics]
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor.cpu().float() if tensor.dtype == torch.bfloat16 else tensor.cpu()
+
+
+def _is_per_client(test: Any, structure: trees.Structure) -> bool:
+    if not isinstance(test, Sequence) or isinstance(test, str) or not test:
+        return False
+    return isinstance(test[0], Dataset) or trees.flatten(test[0], []) == structure
+
+
+def _check_metrics(metrics: Mapping[str, Any], taken: list[str], has_test: bool) -> None:
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or name in taken:
+            raise InputError(
+                f"A metric cannot be called {name!r}. Use text that is none of {', '.join(taken)}."
+            )
+        if not isinstance(metric, TrainingLoss):
+            if not callable(metric):
+                raise InputError(
+                    f"The metric {name!r} must be a function or fp.TrainingLoss(), not {metric!r}."
+                )
+            if not has_test:
+                raise InputError(f"The metric {name!r} is measured on held-out data. Pass test= as well.")

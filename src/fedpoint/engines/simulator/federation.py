@@ -1,0 +1,243 @@
+"""A simulated federation: the state of its server and clients, and the course of one round."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpoint.conditions.participation import Arrivals, Buffered, Participation
+from fedpoint.data.clients import ClientData, client_weights
+from fedpoint.engines.links import Bytes, Links, payload_bytes
+from fedpoint.engines.simulator.lanes import Lanes, LaneStore, on_device
+from fedpoint.engines.simulator.worker import Worker
+from fedpoint.engines.totals import Totals
+from fedpoint.methods.protocol import Exchange, Method, State, Summary
+from fedpoint.models.layout import buffer_change
+from fedpoint.streams import Indices
+
+
+@dataclass
+class Outcome:
+    """What one round did, for each trial."""
+
+    clients: Indices
+    train_loss: NDArray[np.float64]
+    bytes_up: NDArray[np.float64]
+    bytes_down: NDArray[np.float64]
+    diverged: NDArray[np.bool_]
+    drops: set[tuple[int, int]] = field(default_factory=set)
+    """The trial and client of each reply that was left out."""
+
+
+class Federation:
+    """`x` is the `[T, P]` start, `buffers` the flat buffers beside it, `numbers` a sweep's `[T, 1]` columns."""
+
+    def __init__(
+        self,
+        method: Method,
+        worker: Worker,
+        participation: Participation,
+        links: Links,
+        weighting: str,
+        streams: Indices,
+        x: Tensor,
+        buffers: State,
+        numbers: State,
+    ) -> None:
+        self.method, self.worker, self.participation, self.links = method, worker, participation, links
+        self.weighting, self.streams, self.numbers = weighting, streams, numbers
+        self.trials, self.population = len(streams), len(worker.data.sizes)
+        self.asynchronous = isinstance(participation, Buffered)
+        self.server_method = method.with_numbers(numbers)
+        self.server = self.server_method.server_state(x) | buffers
+        self.buffer_names = tuple(buffers)
+        self.running = np.ones(self.trials, bool)
+        self.queue = participation.start(links.seed, streams, self.population)
+        kept = self.server_method.client_state(x) | links.client_state(x)
+        self.client_state = LaneStore(kept, self.population, " and ".join(kept))
+        # What each client last received, where that is not simply what the server has now.
+        held = {"x": x} if links.downlink else {}
+        if self.asynchronous:
+            held = self._message(self.server_method.exchanges(self.server, 0)[-1])
+        self.inbox = LaneStore(held, self.population, "the last model received")
+        self.use(worker.data)
+
+    def use(self, data: ClientData) -> None:
+        self.worker.use(data)
+        self.sizes, self.weights = data.sizes, client_weights(data.sizes, self.weighting)
+        self.total_weight = self.weights.sum()
+        self.equal_sizes = bool((data.sizes == data.sizes[0]).all())
+
+    def run_round(self, round: int) -> Outcome:
+        before = self.server
+        # Asynchronous clients get the model when they start a job, not when they finish one.
+        starting = self._lanes_where(self.queue["started"] == round) if self.asynchronous else None
+        cohort = self._lanes(
+            self.participation.draw(self.links.seed, self.streams, round, self.population, self.queue)
+        )
+        clients = np.bincount(cohort.trial, minlength=self.trials)
+        outcome = Outcome(
+            clients, np.full(self.trials, np.nan), *np.zeros((2, self.trials)), np.zeros(self.trials, bool)
+        )
+        recipients, model_sent = cohort if starting is None else starting, False
+        for exchange in self.server_method.exchanges(before, round):
+            message, lanes = self._message(exchange), self._attendance(exchange, cohort)
+            if "x" in message and not model_sent:
+                self._send_model(message["x"], recipients, round, outcome)
+                model_sent = True
+            queued = self.asynchronous and not exchange.setup
+            self._send_rest(message, recipients if queued else lanes, queued, outcome)
+            totals = self._collect(exchange, message, lanes, round, outcome)
+            self._update(exchange, totals, round, outcome)
+            outcome.diverged = (clients > 0) & (totals.weight == 0)
+        if not math.isfinite(self.server["x"].sum()):
+            outcome.diverged |= ~self.server["x"].isfinite().all(1).cpu().numpy()
+        if outcome.diverged.any():
+            self.server = _choose(outcome.diverged, before, self.server)
+        return outcome
+
+    def _lanes(self, arrivals: Arrivals) -> Lanes:
+        trial, client, staleness = arrivals
+        lanes = Lanes(trial, self.streams[trial], client, self.sizes[client], self.weights[client], staleness)
+        if self.equal_sizes and self.running.all():
+            return lanes
+        usable = np.flatnonzero(self.running[trial] & (lanes.sizes > 0))
+        return lanes.select(usable[np.argsort(-lanes.sizes[usable], kind="stable")])
+
+    def _lanes_where(self, mask: NDArray[np.bool_]) -> Lanes:
+        client, trial = np.nonzero(mask.T)
+        return self._lanes(Arrivals(trial, client))
+
+    def _attendance(self, exchange: Exchange, cohort: Lanes) -> Lanes:
+        if self.asynchronous and exchange.setup:
+            cohort = self._lanes_where(np.ones((self.trials, self.population), bool))
+        return (
+            cohort if exchange.trials is None else cohort.select(exchange.trials.cpu().numpy()[cohort.trial])
+        )
+
+    def _message(self, exchange: Exchange) -> State:
+        return self.server_method.send(exchange.name, self.server) | {
+            name: self.server[name] for name in self.buffer_names
+        }
+
+    def _count(self, counter: NDArray[np.float64], lanes: Lanes, size: Bytes) -> None:
+        if isinstance(size, Tensor):
+            counter += np.bincount(lanes.trial, size.cpu().numpy(), self.trials)
+        elif size:
+            counter += size * np.bincount(lanes.trial, minlength=self.trials)
+
+    def _send_model(self, x: Tensor, lanes: Lanes, round: int, outcome: Outcome) -> None:
+        if self.links.downlink is None:
+            self._count(outcome.bytes_down, lanes, payload_bytes({"x": x}) + self.worker.buffer_bytes)
+            if self.asynchronous:
+                self._hold({"x": x}, lanes)
+            return
+        for chunk in self.worker.chunks(lanes):
+            held = self.inbox.read(chunk)["x"]
+            size = self.links.download(chunk.spread({"x": x})["x"], held, chunk.stream, round, chunk.client)
+            self.inbox.write(chunk, {"x": held})
+            self._count(outcome.bytes_down, chunk, size + self.worker.buffer_bytes)
+
+    def _send_rest(self, message: State, lanes: Lanes, queued: bool, outcome: Outcome) -> None:
+        rest = {name: entry for name, entry in message.items() if name != "x"}
+        self._count(outcome.bytes_down, lanes, self._bytes_beside_buffers(rest))
+        if queued:
+            self._hold(rest, lanes)
+
+    def _bytes_beside_buffers(self, entries: State) -> int:
+        return payload_bytes(
+            {name: entry for name, entry in entries.items() if name not in self.buffer_names}
+        )
+
+    def _hold(self, message: State, lanes: Lanes) -> None:
+        for chunk in self.worker.chunks(lanes):
+            self.inbox.write(chunk, chunk.spread(message))
+
+    def _collect(
+        self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
+    ) -> Totals:
+        totals = Totals(self.trials, self.method.aggregator, (*exchange.maxima, "counters"))
+        for chunk, reply, state in self._replies(exchange, message, lanes, round, outcome):
+            good = totals.add(reply, chunk.trial, chunk.weights)
+            self.client_state.write(chunk, state, good)
+            if good is not None:
+                outcome.drops.update(
+                    zip(chunk.trial[~good].tolist(), chunk.client[~good].tolist(), strict=True)
+                )
+        return totals
+
+    def _replies(
+        self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
+    ) -> Iterator[tuple[Lanes, State, State]]:
+        """Each chunk of lanes, its reply as the server gets it, and its new state."""
+        current = {name: entry for name, entry in message.items() if name not in self.inbox.tensors}
+        for chunk in self.worker.chunks(lanes):
+            received = chunk.spread(current) | self.inbox.read(chunk)
+            state = self.client_state.read(chunk)
+            clients = self.worker.clients(chunk, round, received)
+            method = self.method.with_numbers(chunk.spread(self.numbers))
+            reply = method.reply(exchange.name, received, state, clients)
+            update = reply.pop("update", None)
+            size: Bytes = payload_bytes(reply)
+            if update is not None:
+                update, update_size = self.links.upload(update, state, chunk.stream, round, chunk.client)
+                if chunk.staleness is not None and self.links.mirror is None:
+                    update *= on_device((1.0 + chunk.staleness[:, None]) ** -0.5, update.device).to(
+                        update.dtype
+                    )
+                reply |= {"update": update} | clients.buffers()
+                if "buffers" in reply:
+                    reply["buffers"] = buffer_change(
+                        reply["buffers"], chunk.spread({"old": self.server["buffers"]})["old"]
+                    )
+                size = size + update_size + self.worker.buffer_bytes
+            self._count(outcome.bytes_up, chunk, size)
+            yield chunk, reply | {"loss": clients.mean_loss()}, state
+
+    def _update(self, exchange: Exchange, totals: Totals, round: int, outcome: Outcome) -> None:
+        heard = totals.weight > 0
+        if not heard.any():
+            outcome.train_loss.fill(np.nan)
+            return
+        mean, x = totals.means(), self.server["x"]
+        share = on_device(totals.weight[:, None] / self.total_weight, x.device).to(x.dtype)
+        changed = self.server_method.update(exchange.name, self.server, Summary(mean, share, round))
+        if "buffers" in mean:
+            changed["buffers"] = (self.server["buffers"] + mean["buffers"]).to(x.dtype)
+        if "counters" in mean:
+            changed["counters"] = mean["counters"]
+        self.server = self.server | (changed if heard.all() else _choose(heard, changed, self.server))
+        outcome.train_loss = np.where(heard, mean["loss"].cpu().numpy(), np.nan)
+
+    def state_dict(self) -> State:
+        groups = {
+            "server": self.server,
+            "clients": self.client_state.tensors,
+            "inbox": self.inbox.tensors,
+            "queue": {name: torch.from_numpy(entry) for name, entry in self.queue.items()},
+        }
+        return {
+            f"{group}.{name}": entry for group, entries in groups.items() for name, entry in entries.items()
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.server = {
+            name: state[f"server.{name}"].to(entry.device, copy=True) for name, entry in self.server.items()
+        }
+        for group, store in (("clients", self.client_state), ("inbox", self.inbox)):
+            for name, table in store.tensors.items():
+                table.copy_(state[f"{group}.{name}"])
+        self.queue = {name: state[f"queue.{name}"].numpy().copy() for name in self.queue}
+
+
+def _choose(mask: NDArray[np.bool_], chosen: State, other: State) -> State:
+    """The entries of `chosen`, but with the rows of `other` for trials outside the mask."""
+    where = on_device(mask, other["x"].device)
+    return {
+        name: entry.where(where.view(-1, *[1] * (entry.ndim - 1)), other[name])
+        for name, entry in chosen.items()
+    }

@@ -1,0 +1,96 @@
+"""Lanes, the (trial, client) pairs that a round works on, and the state that each keeps between rounds."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpoint.errors import InputError
+from fedpoint.methods.protocol import State
+from fedpoint.operators.blocks import update_blocks
+from fedpoint.streams import Indices
+
+_MOST_OF_FREE_MEMORY = 0.8
+
+
+class Lanes(NamedTuple):
+    """In order of falling size; one client's lanes are neighbours."""
+
+    trial: Indices
+    stream: Indices
+    """The trial's number in random streams. The variants of a sweep share theirs."""
+    client: Indices
+    sizes: Indices
+    weights: NDArray[np.float64]
+    staleness: Indices | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.trial)
+
+    def select(self, which: Any) -> "Lanes":
+        return Lanes._make(None if column is None else column[which] for column in self)  # type: ignore[index]
+
+    def spread(self, by_trial: State) -> State:
+        """Each lane's row of `[T, ...]` tensors, not to be written to."""
+        if not by_trial:
+            return {}
+        first = next(iter(by_trial.values()))
+        if len(first) == 1:
+            return {name: entry.expand(self.width, *entry.shape[1:]) for name, entry in by_trial.items()}
+        index = on_device(self.trial, first.device)
+        return {name: entry.index_select(0, index) for name, entry in by_trial.items()}
+
+
+def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
+class LaneStore:
+    """Tensors `[T, clients, ...]`: a row for every client of every trial."""
+
+    def __init__(self, start: State, population: int, what: str) -> None:
+        self.population = population
+        for entry in list(start.values())[:1]:
+            _check_fits(population * sum(one.nbytes for one in start.values()), entry.device, what)
+        self.tensors = {
+            name: entry[:, None].repeat_interleave(population, 1) for name, entry in start.items()
+        }
+
+    def read(self, lanes: Lanes) -> State:
+        """A copy of the lanes' rows."""
+        if not self.tensors:
+            return {}
+        index = on_device(
+            lanes.trial * self.population + lanes.client, next(iter(self.tensors.values())).device
+        )
+        return {name: table.flatten(0, 1).index_select(0, index) for name, table in self.tensors.items()}
+
+    def write(self, lanes: Lanes, rows: State, keep: NDArray[np.bool_] | None = None) -> None:
+        """Store the lanes' rows, or those that `keep` marks."""
+        if keep is not None:
+            lanes, rows = lanes.select(keep), {name: row[np.flatnonzero(keep)] for name, row in rows.items()}
+        for name, row in rows.items():
+            update_blocks(
+                self.tensors[name],
+                on_device(lanes.trial, row.device),
+                on_device(lanes.client, row.device),
+                row,
+            )
+
+
+def _check_fits(size: int, device: torch.device, what: str) -> None:
+    free = psutil.virtual_memory().available
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    if size > _MOST_OF_FREE_MEMORY * free:
+        raise InputError(
+            f"Keeping {what} for every client and trial takes {size / 1e9:,.1f} GB, and {device} has "
+            f"{free / 1e9:,.1f} GB of memory free. Use fewer clients or trials, or a method and conditions that keep no "
+            "per-client state, such as FedAvg or SAVIC with a Cohort."
+        )

@@ -1,0 +1,72 @@
+"""What can be said of a run on a built-in convex model: constants, the distance to the optimum, the certificate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpoint.data.clients import ClientData, Pool, client_weights
+from fedpoint.engines.checkpoints import fingerprint
+from fedpoint.engines.simulator.assembly import Assembly
+from fedpoint.errors import NoGuarantee
+from fedpoint.methods.protocol import Constants
+from fedpoint.models.problem import ConvexProblem
+from fedpoint.theory.certificate import certificate
+
+
+class Reference:
+    """`drift` gives the clients of each round, if they change."""
+
+    def __init__(self, assembly: Assembly, drift: Callable[[int], Any] | None) -> None:
+        assert assembly.objective.convex is not None and isinstance(assembly.data, Pool)
+        self.assembly, self.drift, self.model = assembly, drift, assembly.objective.convex
+        self.strongly_convex = self.model.l2 > 0
+        self.first = self.problem = self._problem_of(assembly.data)
+        self.optimum = self.problem.optimum() if self.strongly_convex else None
+        self.trained_on: dict[int, str] = {}
+        self._note(0, assembly.data)
+
+    def _problem_of(self, data: ClientData) -> ConvexProblem:
+        assert isinstance(data, Pool)
+        weights = client_weights(data.sizes, self.assembly.options.weights)
+        x, target = data.leaves
+        return ConvexProblem(self.model, x, target, data.sizes, weights / weights.sum())
+
+    def _note(self, round: int, data: ClientData) -> None:
+        if self.drift is not None:
+            self.trained_on[round] = _digest(data)
+
+    def move_to(self, round: int, data: ClientData) -> None:
+        self.problem = self._problem_of(data)
+        self._note(round, data)
+        if self.optimum is not None:
+            self.optimum = self.problem.optimum(self.optimum)
+
+    def problem_at(self, round: int) -> ConvexProblem:
+        if self.drift is None:
+            return self.first
+        data = self.assembly.read(self.drift(round))
+        if self.trained_on.setdefault(round, digest := _digest(data)) != digest:
+            raise NoGuarantee(
+                f"The proofs need the data of each round to be fixed in advance, but clients({round}) gave other "
+                "rows when it was called again. Seed it with the round."
+            )
+        return self._problem_of(data)
+
+    def constants(self) -> Constants:
+        return Constants(float(self.first.client_smoothness.max()), self.first.strong_convexity)
+
+    def distance(self, x: Tensor) -> NDArray[np.float64]:
+        assert self.optimum is not None
+        return torch.linalg.vector_norm(x - self.optimum.to(x.device), dim=1).cpu().numpy()
+
+    def certificates(self, x: Tensor) -> NDArray[np.float64]:
+        return certificate(self.problem, x)
+
+
+def _digest(data: ClientData) -> str:
+    assert isinstance(data, Pool)
+    return fingerprint([torch.from_numpy(data.sizes), *data.leaves])

@@ -1,0 +1,355 @@
+"""`simulate` and `Simulation`: a federation's rounds from start to result."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, ParamSpec
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedpoint import streams
+from fedpoint.conditions.participation import Participation
+from fedpoint.data.clients import ClientData, Pool
+from fedpoint.engines.checkpoints import Checkpoint, deferred_interrupt, fingerprint
+from fedpoint.engines.links import Links
+from fedpoint.engines.settings import describe, describe_architecture
+from fedpoint.engines.simulator.assembly import Assembly
+from fedpoint.engines.simulator.evaluation import Evaluator, Values
+from fedpoint.engines.simulator.execution import even_width
+from fedpoint.engines.simulator.federation import Federation
+from fedpoint.engines.simulator.history import COUNTS, ROUND_COLUMNS, History, Record
+from fedpoint.engines.simulator.optimum import Reference
+from fedpoint.engines.simulator.options import Options
+from fedpoint.engines.simulator.progress import with_progress
+from fedpoint.engines.simulator.randomness import seeded
+from fedpoint.engines.simulator.trial_models import ModelSource, TrainedModels, starting_models
+from fedpoint.errors import InputError
+from fedpoint.methods.protocol import Method, State
+from fedpoint.models.layout import named_tensors
+from fedpoint.results.result import Execution, Result
+from fedpoint.theory import federated
+
+Arguments = ParamSpec("Arguments")
+
+STOPS = ("rounds", "converged", "diverged")
+_RUNNING, _CONVERGED, _DIVERGED = range(3)
+_RESERVED = ("trial", "variant", "round", *ROUND_COLUMNS, "clock", "distance")
+_FREE_TO_CHANGE = ("rounds", "mode", "chunk", "compile", "device", "workers")
+_NOT_SETTINGS = ("test", "checkpoint", "progress")
+
+
+@dataclass(eq=False, repr=False)
+class Simulation(Options):
+    """A run that you step through. It takes the arguments of `simulate`, and checks them when it is built.
+
+    >>> simulation = Simulation(model, clients, SAVIC(), rounds=100, test=test)
+    >>> for record in simulation:
+    ...     if record.metrics["test_accuracy"] > 0.9:
+    ...         break
+    >>> simulation.result()
+    """
+
+    model: ModelSource
+    clients: Any
+    method: Method
+
+    def __post_init__(self) -> None:
+        self.check()
+        if not isinstance(self.method, Method):
+            raise InputError(
+                f"method must be a method object such as fp.SAVIC(lr=1e-3), not {self.method!r}."
+            )
+        self._drift = self.clients if callable(self.clients) else None
+        models = starting_models(self.model, self.trials, self.seed, self.chosen_device())
+        self._assembly = assembly = Assembly(
+            models, self._drift(0) if self._drift else self.clients, self.method, self
+        )
+        self._data, population = assembly.data, len(assembly.data.sizes)
+        participation = self.participation or Participation()
+        participation.check(population)
+        self.method.check(self.setting(assembly.closed_form, population))
+        self._evaluator = Evaluator(assembly, _RESERVED)
+        self._reference = Reference(assembly, self._drift) if assembly.closed_form else None
+        self._certifier = self._reference if self._reference and self._reference.strongly_convex else None
+        if self.tolerance is not None and self._certifier is None:
+            raise InputError(
+                "tolerance needs a certificate, which only a strongly convex problem has. Use fp.Logistic, "
+                "fp.Softmax or fp.Ridge with l2 above 0 and their own loss, or leave tolerance out."
+            )
+        if self.method.needs_constants and self._reference is not None:
+            self.method = self.method.with_constants(self._reference.constants())
+        self._federation = self._federate(participation)
+        self._stops = np.full(self._federation.trials, _RUNNING)
+        self._last_rounds = np.zeros(self._federation.trials, np.int64)
+        extras = ["clock"] * self._federation.asynchronous + ["distance"] * (self._certifier is not None)
+        self._history = History([*ROUND_COLUMNS, *self._evaluator.columns, *extras], self._federation.trials)
+        self._history.append(dict.fromkeys([*COUNTS, "seconds"], 0) | self._observe(0))
+        self._late: tuple[int, Values] | None = None
+        self._checkpoint: Checkpoint | None = None
+        self._run_id: str | None = None
+        self._open_checkpoint()
+
+    def _federate(self, participation: Participation) -> Federation:
+        assembly, numbers = self._assembly, self.method.sweep_table(self.sweep or {})
+        variants = max(map(len, numbers.values()), default=1)
+        trials = np.tile(np.arange(self.trials), variants)
+        start = assembly.start(trials)
+        self._start = x = start.pop("x")
+        columns = {
+            name: x.new_tensor(values).repeat_interleave(self.trials)[:, None]
+            for name, values in numbers.items()
+        }
+        lanes = max(1, round(len(trials) * participation.mean_size(len(assembly.data.sizes))))
+        links = Links(self.seed, self.uplink, self.downlink, self.noise, self.method.mirror)
+        worker = assembly.worker(self.method, lanes)
+        return Federation(self.method, worker, participation, links, self.weights, trials, x, start, columns)
+
+    def __iter__(self) -> Iterator[Record]:
+        """The remaining rounds."""
+        return with_progress(self._records(), self._history.rounds, self.rounds, self.progress)
+
+    def run(self) -> Result:
+        """Run the remaining rounds, and give the result."""
+        for _ in self:
+            pass
+        return self.result()
+
+    @property
+    def _finished(self) -> bool:
+        return self._history.rounds >= self.rounds or not self._federation.running.any()
+
+    def _records(self) -> Iterator[Record]:
+        self._open_checkpoint()
+        checkpoint, whole = self._checkpoint, True
+        try:
+            while not self._finished:
+                with deferred_interrupt() if checkpoint else nullcontext():
+                    whole, running = False, self._federation.running
+                    self._advance()
+                    if checkpoint and checkpoint.due():
+                        checkpoint.save(self.state_dict())
+                    whole = True
+                yield self._history.record(running, self._late_values() if self._finished else {})
+        finally:
+            if checkpoint:
+                with checkpoint, deferred_interrupt():
+                    self._checkpoint = None
+                    if whole:  # After an error in mid-round, the last saved state is the good one.
+                        checkpoint.save(self.state_dict())
+
+    def _advance(self) -> None:
+        began, federation, round = time.perf_counter(), self._federation, self._history.rounds
+        if self._drift is not None and round > 0:
+            self._move_to(round)
+        with self._own_randomness("training", round):
+            outcome = federation.run_round(round)
+        values = {
+            name: getattr(outcome, name) for name in ("train_loss", "clients", "bytes_up", "bytes_down")
+        }
+        values["dropped"] = (
+            np.bincount([trial for trial, _ in outcome.drops], minlength=federation.trials)
+            if outcome.drops
+            else 0
+        )
+        self._history.drops += [(trial, round + 1, client) for trial, client in sorted(outcome.drops)]
+        self._last_rounds += federation.running
+        self._stops[outcome.diverged] = _DIVERGED
+        if self.tolerance is not None and self._certifier is not None:
+            close = self._certifier.certificates(federation.server["x"]) <= self.tolerance
+            self._stops[close & (self._stops == _RUNNING)] = _CONVERGED
+        federation.running = self._stops == _RUNNING
+        values |= self._observe(round + 1)
+        self._history.append(values | {"seconds": time.perf_counter() - began})
+
+    def _move_to(self, round: int) -> None:
+        assert self._drift is not None
+        data = self._assembly.read(self._drift(round), f"Client {{}} in round {round}")
+        if len(data.sizes) != self._federation.population or not data.uniform >= self._data.uniform:
+            raise InputError(
+                f"clients({round}) gives {len(data.sizes)} clients, or rows of several shapes, unlike clients(0). "
+                "Keep the same clients in every round; an absent one may have no rows."
+            )
+        self._data = data
+        self._federation.use(data)
+        if self._reference is not None:
+            self._reference.move_to(round, data)
+
+    def _own_randomness(self, purpose: str, round: int) -> AbstractContextManager[Any]:
+        """Dropout and users' transforms draw from the global generators, so each round seeds those."""
+        assembly = self._assembly
+        if assembly.closed_form and purpose == "training" and assembly.device.type == "cpu":
+            return nullcontext()
+        python = (
+            purpose != "training" or assembly.survey.obstacle is not None or not isinstance(self._data, Pool)
+        )
+        stack = ExitStack()
+        stack.enter_context(seeded(streams.round_key(self.seed, purpose, round), assembly.device, python))
+        if assembly.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(assembly.device))
+        return stack
+
+    def _observe(self, round: int) -> Values:
+        values = self._evaluate(round) if round % self.eval_every == 0 else {}
+        if self._certifier is not None:
+            values["distance"] = self._certifier.distance(self._federation.server["x"])
+        if self._federation.asynchronous:
+            values["clock"] = self._federation.queue["clock"]
+        return values
+
+    def _evaluate(self, round: int) -> Values:
+        if not self._evaluator.columns:
+            return {}
+        with self._own_randomness("evaluation", round):
+            return self._evaluator.measure(self._federation.server, self._data)
+
+    def _late_values(self) -> Values:
+        """The evaluation after the last round. It stays out of the stored history, which a longer run shares."""
+        round = self._history.rounds
+        if not (self._last_rounds % self.eval_every).any():
+            return {}
+        if self._late is None or self._late[0] != round:
+            self._late = round, self._evaluate(round)
+        return self._late[1]
+
+    def result(self) -> Result:
+        """The result of the rounds so far."""
+        assembly, server, worker = self._assembly, self._federation.server, self._federation.worker
+        history = self._history.frame(self._last_rounds, self._late_values())
+        if self.sweep:
+            history.insert(1, "variant", history["trial"] // self.trials)
+        per_client = pd.DataFrame({"client": range(len(self._data.sizes)), "rows": self._data.sizes})
+        with self._own_randomness("evaluation", self._history.rounds):
+            tested = self._evaluator.per_client(server)
+        counts, plan = assembly.label_counts(), worker.plan
+        models = partial(TrainedModels, assembly.models[0], assembly.layouts)
+        chunk = self.chunk or even_width(plan.usual_lanes, plan.lanes(plan.batch))
+        result = Result(
+            models=models(server),
+            history=history,
+            stops=[STOPS[stop] for stop in self._stops],
+            execution=Execution(plan.mode, chunk, worker.compilation, str(assembly.device), plan.reason),
+            settings=self._settings(),
+            drops=pd.DataFrame(self._history.drop_table(), columns=["trial", "round", "client"]),
+            per_client=per_client if tested is None else per_client.join(tested),
+            label_counts=None if counts is None else pd.DataFrame(counts),
+            certificates=self._certifier.certificates(server["x"]).tolist() if self._certifier else None,
+            prove=partial(federated.guarantee, self._setup()),
+            average_models=models(server | {"x": server["average"]}) if "average" in server else None,
+        )
+        return result if self._run_id is None else replace(result, run_id=self._run_id)
+
+    def _setup(self) -> federated.Setup:
+        data, reference = self._assembly.data, None if self.sweep else self._reference
+        return federated.Setup(
+            problem_at=reference.problem_at if reference else None,
+            drifting=self._drift is not None,
+            method=self.method,
+            participation=self.participation,
+            uplink=self.uplink,
+            downlink=self.downlink,
+            noise=self.noise,
+            start=self._start,
+            rounds=max(self.rounds, self._history.rounds),
+            identical=reference is not None
+            and self._drift is None
+            and isinstance(data, Pool)
+            and data.identical,
+            exact_arithmetic=self._start.dtype == torch.float64,
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        options = {
+            field.name: getattr(self, field.name)
+            for field in fields(Options)
+            if field.name not in _NOT_SETTINGS
+        }
+        options["device"] = self.device and str(self.device)
+        model, population = self._assembly.models[0], len(self._data.sizes)
+        name = repr(model) if self._assembly.closed_form else type(model).__name__
+        about = {
+            "model": name,
+            "parameters": self._start.shape[1],
+            "clients": population,
+            "method": self.method,
+        }
+        return dict(describe(about | options))
+
+    def _identity(self) -> dict[str, Any]:
+        """All that decides the run's course, except the start: a script may well draw that anew each time."""
+        model = self._assembly.models[0]
+        tensors = named_tensors(model)
+        carried = {name for layout in self._assembly.layouts.values() for name in layout.names}
+        return {name: value for name, value in self._settings().items() if name not in _FREE_TO_CHANGE} | {
+            "architecture": describe_architecture(model),
+            "frozen weights": fingerprint(tensor for name, tensor in tensors.items() if name not in carried),
+            "training data": self._digest(self._assembly.data),
+            "test data": self._evaluator.test and self._digest(self._evaluator.test),
+            "drifting data": describe(self._drift),
+        }
+
+    def _digest(self, data: ClientData) -> str:
+        with self._own_randomness("fingerprint", 0):
+            return fingerprint([torch.from_numpy(data.sizes), *data.evidence()])
+
+    def _open_checkpoint(self) -> None:
+        if self.checkpoint is None or self._checkpoint is not None:
+            return
+        checkpoint = Checkpoint(self.checkpoint, self._identity())
+        try:
+            if (state := checkpoint.load()) is not None:
+                if (done := len(state["history.values"]) - 1) > self.rounds:
+                    raise InputError(
+                        f"{self.checkpoint} holds {done} rounds, more than rounds={self.rounds}. "
+                        "Ask for at least as many, or choose another folder."
+                    )
+                self.load_state_dict(state)
+        except BaseException:
+            checkpoint.close()
+            raise
+        self._checkpoint, self._run_id = checkpoint, checkpoint.run_id
+
+    def state_dict(self) -> State:
+        """All that the next round depends on, as tensors that are valid until then."""
+        own = {
+            "start": self._start,
+            "stops": torch.from_numpy(self._stops),
+            "last_rounds": torch.from_numpy(self._last_rounds),
+        }
+        if self._reference is not None and self._reference.optimum is not None:
+            own["optimum"] = self._reference.optimum
+        return own | self._federation.state_dict() | self._history.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._federation.load_state_dict(state)
+        self._history.load_state_dict(state)
+        self._start = state["start"].to(self._start.device, copy=True)
+        self._stops, self._last_rounds = (state[name].numpy().copy() for name in ("stops", "last_rounds"))
+        self._federation.running, self._late = self._stops == _RUNNING, None
+        if self._drift is not None and self._history.rounds > 1:
+            self._move_to(self._history.rounds - 1)
+        if self._reference is not None and "optimum" in state:
+            self._reference.optimum = state["optimum"].to(self._start.device, copy=True)
+
+
+def _to_the_end(build: Callable[Arguments, Simulation]) -> Callable[Arguments, Result]:
+    def simulate(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        """Train `model` on the clients' data with `method` for some `rounds`, and give the result.
+
+        `model` is any module, or a function that makes one. `clients` has an entry per client, `(x, y)`, a dict
+        of tensors or a Dataset; or it is a function from the round to such a list. Neither is changed.
+
+        >>> simulate(model, clients, SAVIC(lr=1e-3), rounds=50, test=(x_test, y_test)).history
+        """
+        return build(*arguments, **options).run()
+
+    simulate.__qualname__ = "simulate"
+    simulate.__signature__ = inspect.signature(build).replace(return_annotation=Result)  # type: ignore[attr-defined]
+    return simulate
+
+
+simulate = _to_the_end(Simulation)

@@ -1,0 +1,149 @@
+"""Gradients of a span of lanes, by the fastest means that the plan allows in this round."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedpoint.engines.simulator.cuda_graphs import CudaGraphs
+from fedpoint.engines.simulator.execution import Plan
+from fedpoint.engines.simulator.workspace import Which, Workspace, as_index
+from fedpoint.methods.numbers import Number
+from fedpoint.models import derivatives
+from fedpoint.models.objective import Objective
+from fedpoint.models.survey import Survey, first_line
+from fedpoint.models.tracing import Piece, TracedGradient, deposit
+
+
+class Span(NamedTuple):
+    """Lanes `first` to `last` of a chunk, with a batch of one shape."""
+
+    first: int
+    last: int
+    leaves: list[Tensor]
+    row_weights: Tensor | None = None
+
+    @property
+    def batch(self) -> list[Any]:
+        return [self.leaves] if self.row_weights is None else [self.leaves, self.row_weights]
+
+
+class Stepper:
+    def __init__(self, objective: Objective, survey: Survey, plan: Plan) -> None:
+        self.objective, self.survey, self.plan = objective, survey, plan
+        self.stacked = derivatives.stacked(objective)
+        self.space = Workspace(objective, 0)
+        self.graphs = CudaGraphs(objective.device) if plan.cuda_graphs else None
+        self._traces: dict[Any, TracedGradient | None] = {}
+        self._tracing = self._compiling = False
+        self._notes = {plan.compile_note} - {""}
+        self._seeds = torch.empty(0)
+        self._seed_value: float | None = None
+
+    def begin(self, lanes: int, round: int) -> None:
+        """Make room for a chunk, and move on to the means that start in this round."""
+        stage = round >= self.plan.trace_from, round >= self.plan.compile_from
+        if lanes > self.space.capacity or stage != (self._tracing, self._compiling):
+            self._tracing, self._compiling = stage
+            if self.graphs is not None:
+                self.graphs.clear()
+        if lanes > self.space.capacity:
+            # Cohorts of random size would otherwise outgrow the space again and again.
+            self.space = Workspace(self.objective, lanes + lanes // 4 * bool(self.space.capacity))
+            self._seeds, self._seed_value = self.space.models.new_empty(self.space.capacity), None
+
+    def describe(self) -> str:
+        traces = [trace for trace in self._traces.values() if trace is not None]
+        means = [f"traced from round {self.plan.trace_from + 1}"] if traces else []
+        if any(trace.compiled for trace in traces):
+            means.append(f"compiled from round {self.plan.compile_from + 1}")
+        notes = self._notes | {trace.failure for trace in traces if trace.failure}
+        if self.graphs is not None:
+            means += ["CUDA graphs"] * self.graphs.used
+            notes |= {self.graphs.failure} - {""}
+        if self.objective.device.type == "cuda" and self.survey.python_state:
+            notes.add("no CUDA graphs, since they would not replay the model's Python code")
+        return "; ".join([", ".join(means) or "eager", *sorted(notes)])
+
+    def calls(self, span: Span) -> Iterator[tuple[derivatives.LossFunction, Any, list[Any]]]:
+        """The function, lanes and batch of each call that a span takes."""
+        for which, batch in self._split(span):
+            yield self.objective if isinstance(which, int) else self.stacked, as_index(which), batch
+
+    def _split(self, span: Span) -> Iterator[tuple[Which, list[Any]]]:
+        if self.plan.stacked and span.last - span.first > 1:
+            yield (span.first, span.last), span.batch
+        else:
+            for lane, leaves in enumerate(
+                zip(*(leaf.unbind() for leaf in span.leaves), strict=True), span.first
+            ):
+                yield lane, [list(leaves)]
+
+    def run(self, span: Span, y: Tensor, rate: Number | None) -> Tensor:
+        """The span's losses. Its gradients go to the workspace or, given a rate, descend `y` in place."""
+        self._set_seeds(1.0 if rate is None else -rate)
+        descend = rate is not None
+        if not self.space.holds(y):
+            return self._compute(span, descend, y)
+        if self.graphs is None:
+            return self._compute(span, descend)
+        tensors = [*span.leaves, *span.batch[1:]]
+
+        def compute(tensors: list[Tensor], streams: Sequence[torch.cuda.Stream]) -> Tensor:
+            count = len(span.leaves)
+            static = Span(span.first, span.last, tensors[:count], *tensors[count:])
+            return self._compute(static, descend, None, streams[: self.plan.streams])
+
+        return self.graphs.run((span.first, descend, *(tensor.shape for tensor in tensors)), compute, tensors)
+
+    def _set_seeds(self, value: Number) -> None:
+        """The backward pass starts from these, so that its result is already scaled by the step."""
+        if isinstance(value, Tensor):
+            self._seeds[: len(value)], self._seed_value = value[:, 0], None
+        elif value != self._seed_value:
+            self._seeds.fill_(value)
+            self._seed_value = value
+
+    def _compute(
+        self, span: Span, descend: bool, y: Tensor | None = None, streams: Sequence[torch.cuda.Stream] = ()
+    ) -> Tensor:
+        space, losses = self.space, []
+        for turn, (which, batch) in enumerate(self._split(span)):
+            index = as_index(which)
+            parameters = space.views("models", which) if y is None else space.layout.views(y[index])
+            arguments = self._seeds[index], parameters, space.views("buffers", which), *batch
+            with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
+                loss, *pieces = self._program(which, arguments, y is None)(*arguments)
+                deposit(parameters if descend else space.views("gradients", which), pieces, add=descend)
+            losses.append(loss)
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
+        return losses[0] if losses[0].ndim else torch.stack(losses)
+
+    def _program(
+        self, which: Which, arguments: tuple[Any, ...], in_workspace: bool
+    ) -> Callable[..., Sequence[Piece]]:
+        single = isinstance(which, int)
+        function = self.objective if single else self.stacked
+        leaves = arguments[3]
+        # Only full batches are traced: they are nearly all the work, and each other size would need its own trace.
+        if self._tracing and in_workspace and leaves[0].shape[not single] == self.plan.batch:
+            key = single, len(arguments), *(leaf.shape[not single :] for leaf in leaves)
+            if key not in self._traces:
+                self._traces[key] = self._trace(function, arguments, single)
+            if (trace := self._traces[key]) is not None:
+                lanes = 1 if single else len(leaves[0])
+                return trace.compiled_call if self._compiling and self.plan.compiles(lanes) else trace
+        return partial(derivatives.loss_and_gradients, function)
+
+    def _trace(
+        self, function: derivatives.LossFunction, arguments: tuple[Any, ...], single: bool
+    ) -> TracedGradient | None:
+        try:
+            return TracedGradient(function, self.objective.layout, arguments, stacked=not single)
+        except Exception as error:
+            self._notes.add(f"tracing failed ({first_line(error)})")
+            return None

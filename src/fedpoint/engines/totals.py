@@ -1,0 +1,98 @@
+"""The server's running totals over the replies of one exchange. Every engine can use this."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedpoint.methods.aggregators import Aggregator
+from fedpoint.methods.protocol import State
+from fedpoint.streams import Indices
+
+
+class Totals:
+    """Weighted sums for each trial, which leave out replies that are not finite."""
+
+    def __init__(self, trials: int, aggregator: Aggregator, maxima: tuple[str, ...]) -> None:
+        self.trials, self.aggregator, self.maxima = trials, aggregator, maxima
+        self.weight = np.zeros(trials)
+        self.sums: State = {}
+        self.kept: list[tuple[Tensor, Indices, NDArray[np.float64]]] = []
+        """Updates, their trials and their weights, for an aggregator that needs them all."""
+
+    def add(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> NDArray[np.bool_] | None:
+        """Count N lanes' replies, whose "update" may be overwritten. Returns which were good, unless all were."""
+        if "update" in reply:
+            reply = reply | {"update": self.aggregator.prepare(reply["update"])}
+        sums, good = self._sum(reply, trial, weights), None
+        # A bad value shows in the sums, so that good rounds need no look at each lane.
+        check = sum(total.sum() for name, total in sums.items() if name != "counters")
+        if not math.isfinite(check):
+            finite = torch.stack(
+                [entry.isfinite().reshape(len(trial), -1).all(1) for entry in reply.values()]
+            ).all(0)
+            good = finite.cpu().numpy()
+            if not good.any():
+                return good
+            reply, trial, weights = (
+                {name: entry[finite] for name, entry in reply.items()},
+                trial[good],
+                weights[good],
+            )
+            sums = self._sum(reply, trial, weights)
+        self.weight += np.bincount(trial, weights, self.trials)
+        self.merge(sums)
+        if "update" in reply and not self.aggregator.summable:
+            self.kept.append((reply["update"].clone(), trial, weights))
+        return good
+
+    def merge(self, sums: State) -> None:
+        for name, total in sums.items():
+            if name not in self.sums:
+                self.sums[name] = total
+            elif name in self.maxima:
+                self.sums[name] = torch.maximum(self.sums[name], total)
+            else:
+                self.sums[name] += total
+
+    def _sum(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> State:
+        device = next(iter(reply.values())).device
+        index = torch.from_numpy(trial).to(device, non_blocking=True)
+        column = torch.from_numpy(weights).to(device, non_blocking=True)
+        sums = {}
+        for name, entry in reply.items():
+            shape = (self.trials, *entry.shape[1:])
+            if name in self.maxima:
+                lowest = (torch.finfo if entry.is_floating_point() else torch.iinfo)(entry.dtype).min
+                targets = (index[:, None] if entry.ndim == 2 else index).expand_as(entry)
+                peak = entry.new_full(shape, lowest).scatter_reduce_(0, targets, entry, "amax")
+                sums[name] = peak if name == "counters" else peak.where(entry.isfinite().all(), torch.nan)
+            elif self.trials == 1:
+                sums[name] = (column.to(entry.dtype) @ entry).view(shape)
+            else:
+                weighted = entry * (column[:, None] if entry.ndim == 2 else column).to(entry.dtype)
+                sums[name] = entry.new_zeros(shape).index_add_(0, index, weighted)
+        return sums
+
+    def means(self) -> State:
+        """Each entry's weighted mean, or its maximum. They mean nothing for a trial of no weight."""
+        if not self.sums:
+            return {}
+        device = next(iter(self.sums.values())).device
+        weight = torch.from_numpy(np.where(self.weight > 0, self.weight, 1)).to(device, non_blocking=True)
+        means = {
+            name: total if name in self.maxima else total.div_(weight[:, None] if total.ndim == 2 else weight)
+            for name, total in self.sums.items()
+        }
+        if self.kept:
+            updates, trials, weights = zip(*self.kept, strict=True)
+            update, trial, lane_weights = torch.cat(updates), np.concatenate(trials), np.concatenate(weights)
+            for one in np.unique(trial):
+                lanes = np.flatnonzero(trial == one)
+                own = update if len(lanes) == len(update) else update[lanes]
+                means["update"][one] = self.aggregator.combine(
+                    own, torch.from_numpy(lane_weights[lanes]).to(own)
+                )
+        return means

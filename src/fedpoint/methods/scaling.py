@@ -1,0 +1,153 @@
+"""The diagonal scaling D that local steps divide by."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedpoint import streams
+from fedpoint.methods.numbers import Number, as_number, cast, is_used
+from fedpoint.methods.part import Part, Step, Work
+from fedpoint.methods.protocol import Batch, State, Summary
+from fedpoint.methods.steps import counter
+
+
+class Kind(NamedTuple):
+    """How a named scaling measures and smooths, with its defaults."""
+
+    curvature: bool
+    """Whether it measures `v * (Hessian v)` for random signs `v`, rather than the gradient."""
+    squared: bool
+    """The square rule smooths squares and takes a root; the linear rule smooths signed values."""
+    memory: Literal["debiased", "constant", "sum"]
+    beta_per_step: float
+    floor: float
+    lr: float
+
+
+KINDS = {
+    "adam": Kind(False, True, "debiased", 0.999, 1e-8, 1e-3),
+    "rmsprop": Kind(False, True, "constant", 0.99, 1e-8, 1e-3),
+    "adagrad": Kind(False, True, "sum", 0.0, 1e-8, 1e-2),
+    "adahessian": Kind(True, True, "debiased", 0.999, 1e-8, 1e-2),
+    "oasis": Kind(True, False, "debiased", 0.999, 0.01, 1e-2),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """From statistics `s` to their smoothed value `S`, and from that to `D`."""
+
+    kind: Kind
+    beta: Number | None = None
+    floor: Number = 1e-8
+    relative_floor: float = 0.0
+    additive_floor: bool = False
+    ceiling: float | None = None
+    l2: Number = 0.0
+
+    def curvature(self, batch: Batch, y: Tensor) -> Tensor:
+        """Hutchinson's estimate of the Hessian's diagonal."""
+        signs = streams.signs(batch.keys("hutchinson"), y.shape[1], y)
+        diagonal = batch.hessian_product(y, signs).mul_(signs)
+        return diagonal.add_(self.l2) if is_used(self.l2) else diagonal
+
+    def decay(self, steps: Number) -> Number:
+        """The beta of an update that stands for this many local steps."""
+        return self.kind.beta_per_step**steps if self.beta is None else self.beta
+
+    def smooth(self, smoothed: Tensor, statistic: Tensor, decay: Number, mass: Number) -> Tensor:
+        """Fold a statistic in, in place. `mass` is `1 + beta + beta^2 + ...`, a term for each update."""
+        if self.ceiling is not None:
+            limit = self.ceiling**2 if self.kind.squared else self.ceiling
+            statistic = statistic.clamp(-limit, limit)
+        if self.kind.memory == "sum":
+            return smoothed.add_(statistic)
+        return smoothed.lerp_(
+            statistic, cast(1 / mass if self.kind.memory == "debiased" else 1 - decay, smoothed)
+        )
+
+    def scaling(self, smoothed: Tensor) -> Tensor:
+        raw = smoothed.sqrt() if self.kind.squared else smoothed.abs()
+        if self.ceiling is not None:
+            raw.clamp_(max=self.ceiling)  # AdaGrad's sum outgrows its clipped terms.
+        if self.additive_floor:
+            return raw.add_(self.floor)
+        if not self.relative_floor:
+            return raw.clamp_(min=self.floor)
+        return torch.maximum(
+            raw, raw.mean(1, keepdim=True).mul_(self.relative_floor).clamp_(min=self.floor), out=raw
+        )
+
+
+@dataclass(frozen=True)
+class SharedScaling(Part):
+    """One `D` for all clients, fixed before a round's batches are drawn.
+
+    If `accumulated`, the squared gradients of a round's own steps update it for the next round.
+    `growth` caps the factor by which an entry can rise in one update.
+    """
+
+    rule: Rule
+    accumulated: bool
+    growth: float | None = None
+
+    @property
+    def sends(self) -> tuple[str, ...]:
+        return ("scaling",)
+
+    def server_state(self, x: Tensor) -> State:
+        return {"scaling": torch.ones_like(x), "smoothed": torch.zeros_like(x), "scaling_mass": counter(x)}
+
+    def begin(self, work: Work) -> None:
+        if self.accumulated:
+            work["squares"] = torch.zeros_like(work["y"])
+
+    def step(self, work: Work, step: Step) -> None:
+        if self.accumulated:
+            work["squares"].addcmul_(step.direction, step.direction)
+        step.divisor = work["scaling"]
+
+    def finish(self, work: Work, steps: Tensor) -> State:
+        return {"statistic": work["squares"].div_(steps), "steps": steps[:, 0]} if self.accumulated else {}
+
+    def update(self, server: State, summary: Summary) -> State:
+        return (
+            self.refresh(server, summary.mean["statistic"], summary.mean["steps"]) if self.accumulated else {}
+        )
+
+    def refresh(self, server: State, statistic: Tensor, steps: Tensor) -> State:
+        earlier = server["scaling_mass"][:, None]
+        decay = self.rule.decay(steps[:, None].double())
+        mass = decay * earlier + 1
+        smoothed = self.rule.smooth(server["smoothed"].clone(), statistic, decay, mass)
+        scaling = self.rule.scaling(smoothed)
+        if self.growth is not None:
+            scaling = torch.where(earlier > 0, scaling.minimum(self.growth * server["scaling"]), scaling)
+        return {"scaling": scaling, "smoothed": smoothed, "scaling_mass": mass[:, 0]}
+
+
+@dataclass(frozen=True)
+class LocalScaling(Part):
+    """Each client keeps a `D` of its own, and updates it from each step's own batch."""
+
+    rule: Rule
+
+    def client_state(self, x: Tensor) -> State:
+        return {"smoothed": torch.zeros_like(x), "updates": counter(x)}
+
+    def begin(self, work: Work) -> None:
+        work["earlier_updates"] = as_number(work["updates"])
+
+    def step(self, work: Work, step: Step) -> None:
+        rule = self.rule
+        measured = rule.curvature(step.batch, work["y"]) if rule.kind.curvature else step.direction
+        decay = rule.decay(1)
+        mass = (1 - decay ** (work["earlier_updates"] + step.number)) / (1 - decay)
+        rule.smooth(work["smoothed"], measured.square() if rule.kind.squared else measured, decay, mass)
+        step.divisor = rule.scaling(work["smoothed"])
+
+    def finish(self, work: Work, steps: Tensor) -> State:
+        work["updates"] = work["updates"] + steps[:, 0]
+        return {}

@@ -1,0 +1,63 @@
+"""Gradients and Hessian-vector products of an objective, for one lane or a stack of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedpoint.models.objective import Objective
+
+LossFunction = Callable[..., Tensor]
+"""`(parameters, buffers, leaves[, row_weights]) -> loss`, as an Objective is."""
+
+
+def stacked(objective: Objective) -> LossFunction:
+    """The objective for arguments with a first axis of lanes."""
+    mapped = torch.vmap(objective.__call__, randomness="different")
+
+    def loss(*arguments: Any) -> Tensor:
+        # Fused attention kernels cannot be stacked.
+        with sdpa_kernel(SDPBackend.MATH):
+            return mapped(*arguments)
+
+    return loss
+
+
+def _differentiate(
+    loss: Tensor, inputs: Sequence[Tensor], seed: Tensor, create_graph: bool = False
+) -> list[Tensor]:
+    if not loss.requires_grad:  # A branch of the model may use no trainable parameter at all.
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    gradients = torch.autograd.grad(loss, inputs, seed, create_graph=create_graph, materialize_grads=True)
+    return [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients]
+
+
+@torch.enable_grad()
+def loss_and_gradients(
+    function: LossFunction, seed: Tensor, parameters: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
+    """The loss, followed by `seed` times its gradient in each parameter."""
+    inputs = [parameter.detach().requires_grad_() for parameter in parameters]
+    loss = function(inputs, *rest)
+    return [loss.detach(), *_differentiate(loss, inputs, seed)]
+
+
+@contextmanager
+def twice_differentiable(recurrent: bool) -> Iterator[None]:
+    """Leave out the fused attention and recurrent kernels, which have no second derivative."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.enable_grad())
+        if recurrent:
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        yield
+
+
+def hessian_products(loss: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]) -> list[Tensor]:
+    """The Hessian of `loss.sum()` in `inputs`, times `directions`. Call it within `twice_differentiable`."""
+    gradients = _differentiate(loss, inputs, torch.ones_like(loss), create_graph=True)
+    slope = torch.stack([(g * v).sum() for g, v in zip(gradients, directions, strict=True)]).sum()
+    return _differentiate(slope, inputs, torch.ones_like(slope))

@@ -1,0 +1,178 @@
+"""A module and its loss as a function of explicit parameters, buffers and a batch."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedpoint.data import trees
+from fedpoint.errors import InputError
+from fedpoint.models import losses
+from fedpoint.models.convex import ConvexModel
+from fedpoint.models.layout import Layout, buffer_layouts, named_tensors, trainable_layout
+from fedpoint.models.losses import Loss
+
+Slots = list[tuple[dict[str, Any], str]]
+"""Every place where a module keeps one tensor."""
+
+
+class Objective:
+    """Works on a private copy of the module, into which each call puts its own tensors.
+
+    Frozen parameters and constant buffers stay in that copy, shared by all clients.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss | None,
+        objective: Callable[[nn.Module, Any], Tensor] | None,
+        structure: trees.Structure,
+        device: torch.device,
+        autocast: bool,
+    ) -> None:
+        if objective is None and not (isinstance(structure, tuple) and len(structure) == 2):
+            raise InputError(
+                f"A batch holds {', '.join(trees.leaf_names(structure))}, not a pair (x, y). Give each client "
+                "such a pair, or pass objective=lambda model, batch: ... to say how a batch gives a loss."
+            )
+        self.module = copy.deepcopy(model).to(device)
+        self.structure, self.device, self.autocast = structure, device, autocast
+        self.custom = objective
+        self.convex = self.module if isinstance(self.module, ConvexModel) and objective is None else None
+        if isinstance(loss, nn.Module):
+            loss = copy.deepcopy(loss).to(device)
+        self.given_loss = self.convex.loss if self.convex and loss is None else loss
+        self.entry_loss = losses.unreduced(self.given_loss)
+        self.plain_labels = False
+        """Whether the loss is the plain cross-entropy of one checked label per row."""
+
+        # A model in training mode keeps its parts' modes, so that a backbone can be held in eval mode.
+        if not self.module.training:
+            self.module.train()
+        parts = list(self.module.modules())
+        for part in parts:
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag):
+                part.sparse = False
+        self._training = [part for part in parts if part.training]
+        self._batch_norms = [part for part in self._training if isinstance(part, _BatchNorm)]
+        self.recurrent = any(isinstance(part, nn.RNNBase) for part in parts)
+
+        self.layout = trainable_layout(self.module)
+        self.tensors = named_tensors(self.module)
+        self._slots = _find_slots(parts, self.tensors)
+        self._parameter_slots = [self._slots[name] for name in self.layout.names]
+        self.carried: dict[str, Layout] = {}
+        self.carry([])
+
+    def carry(self, names: Sequence[str]) -> None:
+        """Make these tensors, beside the trainable ones, arguments that each lane has its own copy of."""
+        self._install([self._slots[name] for name in self.tensors], list(self.tensors.values()), None)
+        self.carried = buffer_layouts({name: self.tensors[name] for name in names}, self.layout.dtype)
+        self.carried_names = [name for layout in self.carried.values() for name in layout.names]
+        self._buffer_slots = [self._slots[name] for name in self.carried_names]
+        self._buffer_dtypes = [self.tensors[name].dtype for name in self.carried_names]
+
+    def bind(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
+        self._install(self._parameter_slots, parameters, self.layout.dtypes)
+        self._install(self._buffer_slots, buffers, self._buffer_dtypes)
+
+    @staticmethod
+    def _install(
+        slots: Sequence[Slots], tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None
+    ) -> None:
+        for index, (places, tensor) in enumerate(zip(slots, tensors, strict=True)):
+            if dtypes is not None and tensor.dtype != dtypes[index]:
+                tensor = tensor.to(dtypes[index])
+            for owner, key in places:
+                owner[key] = tensor
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return (
+            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+            if self.autocast
+            else nullcontext()
+        )
+
+    def batch(self, leaves: Sequence[Tensor]) -> Any:
+        return trees.rebuild(self.structure, iter(leaves))
+
+    def __call__(
+        self,
+        parameters: Sequence[Tensor],
+        buffers: Sequence[Tensor],
+        leaves: Sequence[Tensor],
+        row_weights: Tensor | None = None,
+    ) -> Tensor:
+        """The training loss on one batch. The buffers are updated in place.
+
+        `row_weights` replace the mean over rows, where the loss is `separable`.
+        """
+        self.bind(parameters, buffers)
+        # A single row has no statistics of its own, so BatchNorm falls back on its running ones.
+        with (
+            self.precision(),
+            switched_off(self._batch_norms) if self._batch_norms and len(leaves[0]) == 1 else nullcontext(),
+        ):
+            if self.custom is not None:
+                value = self.custom(self.module, self.batch(leaves))
+            else:
+                x, target = self.batch(leaves)
+                value = self.loss(self.module(x), target, row_weights)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise InputError(f"The loss must be a tensor with one number, the batch's mean, not {found}.")
+        if self.convex is not None:
+            value = value + self.penalty(parameters)
+        for ((owner, key), *_), buffer in zip(self._buffer_slots, buffers, strict=True):
+            if owner[key] is not buffer:
+                buffer.copy_(owner[key].detach())
+        return (value.reshape(()) if value.ndim else value).to(self.layout.dtype)
+
+    def penalty(self, parameters: Sequence[Tensor]) -> Tensor | float:
+        return self.convex.l2 / 2 * sum(p.square().sum() for p in parameters) if self.convex else 0.0
+
+    @property
+    def separable(self) -> bool:
+        """Whether the loss is known to be a mean over rows."""
+        return self.plain_labels or self.entry_loss is not None
+
+    def loss(self, output: Tensor, target: Tensor, row_weights: Tensor | None = None) -> Tensor:
+        if self.plain_labels:
+            likelihoods = losses.log_likelihoods(output, target)
+            return -(
+                likelihoods.mean() if row_weights is None else (likelihoods.flatten() * row_weights).sum()
+            )
+        if row_weights is not None and self.entry_loss is not None:
+            return (self.entry_loss(output, target).reshape(len(target), -1).mean(1) * row_weights).sum()
+        return (self.given_loss or losses.cross_entropy)(output, target)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return switched_off(self._training)
+
+
+@contextmanager
+def switched_off(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Put parts that are in training mode into eval mode for a while."""
+    for part in parts:
+        vars(part)["training"] = False
+    try:
+        yield
+    finally:
+        for part in parts:
+            vars(part)["training"] = True
+
+
+def _find_slots(parts: Sequence[nn.Module], tensors: dict[str, Tensor]) -> dict[str, Slots]:
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    slots: dict[str, Slots] = {name: [] for name in tensors}
+    for part in parts:
+        for owner in (part._parameters, part._buffers):
+            for key, tensor in owner.items():
+                if tensor is not None:
+                    slots[names[id(tensor)]].append((owner, key))
+    return slots

@@ -1,0 +1,131 @@
+"""Rewrites of a traced gradient that keep its value and make it cheaper to run."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+aten = torch.ops.aten
+
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+_TRANSPOSES = (aten.transpose.int, aten.t.default)
+_PRODUCTS = (aten.bmm.default, aten.mm.default)
+_SMALLEST_DEFERRED = 2**12
+"""Entries of a weight. Below this, a product per lane costs more than storing the gradient."""
+
+_METHODS = {
+    "view", "_unsafe_view", "transpose", "t", "permute", "expand", "unsqueeze", "squeeze", "select",
+    "bmm", "mm", "addmm", "mul", "add", "sub", "div", "neg", "relu", "sum", "mean", "gather", "scatter_add",
+}  # fmt: skip
+
+
+def _value(node: Any) -> Tensor:
+    return node.meta["val"]
+
+
+def drop_idle_operations(graph: fx.Graph) -> None:
+    """Remove what returns its input as it is, and what nothing uses."""
+    # A product with one is also a copy, which matters if something is later changed in place.
+    for node in list(graph.nodes):
+        idle = node.target in (aten.detach.default, aten.alias.default)
+        if node.target in _RESHAPES:
+            idle = _value(node).shape == _value(node.args[0]).shape
+        elif node.target is aten.mul.Scalar and node.args[1] == 1 and isinstance(node.args[1], int):
+            idle = all(user.target in (*_RESHAPES, "output") for user in node.users) and _only_read(node)
+        if idle:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    graph.eliminate_dead_code(lambda node: node.is_impure() or "norm" in str(node.target))
+
+
+def _only_read(node: fx.Node) -> bool:
+    """Whether all that follows from the node by reshaping is either returned or added to something."""
+    return all(
+        _only_read(user) if user.target in _RESHAPES else user.target in ("output", aten.add.Tensor)
+        for user in node.users
+    )
+
+
+def defer_products(graph: fx.Graph) -> None:
+    """Return a large weight's gradient as its two factors, so that it can be multiplied straight into place."""
+    output = graph.output_node()
+    loss, *gradients = output.args[0]  # type: ignore[misc]
+    with graph.inserting_before(output):
+        output.args = ([loss, *(_factored(graph, gradient) for gradient in gradients)],)
+    graph.eliminate_dead_code(lambda node: node.is_impure() or "norm" in str(node.target))
+
+
+def _factored(graph: fx.Graph, gradient: Any) -> Any:
+    node, transposed = gradient, False
+    while (
+        node.target in _TRANSPOSES
+        and _value(node).shape == _value(node.args[0]).mT.shape
+        and 0 not in _batch_axes(node)
+    ):
+        node, transposed = node.args[0], not transposed
+    if node.target not in _PRODUCTS or not all(map(_is_settled, node.args)):
+        return gradient
+    factors = node.args
+    if transposed:  # The other order is up to four times faster, and needs no strided copy afterwards.
+        factors = tuple(
+            graph.call_function(aten.transpose.int, (factor, -2, -1)) for factor in reversed(factors)
+        )
+    if _value(node).shape[-2:].numel() < _SMALLEST_DEFERRED:
+        return graph.call_function(node.target, factors)
+    return factors
+
+
+def _batch_axes(transpose: fx.Node) -> list[int]:
+    """The axes that a transpose of a stack of matrices swaps; none for a single matrix."""
+    return [axis % 3 for axis in transpose.args[1:]] if _value(transpose).ndim == 3 else []  # type: ignore[operator]
+
+
+def _is_settled(factor: Any) -> bool:
+    """Whether a factor keeps its value until every gradient is in place: it is no parameter, nor a view of one."""
+    while factor.op == "call_function" and getattr(factor.target, "is_view", False):
+        factor = factor.args[0]
+    return not factor.meta.get("parameter", False)
+
+
+def for_any_width(modules: Sequence[fx.GraphModule], widths: Sequence[int]) -> fx.GraphModule:
+    """One module, whose new first argument is the number of lanes, from traces at two neighbouring widths.
+
+    Every size in which the traces differ is linear in that number. A single trace only gains the argument.
+    """
+    module, graph = modules[0], modules[0].graph
+    pairs = list(zip(graph.nodes, modules[-1].graph.nodes, strict=True))
+    with graph.inserting_before():
+        lanes = graph.placeholder("lanes")
+    sizes: dict[int, fx.Node] = {1: lanes}
+
+    def merge(narrow: Any, wide: Any) -> Any:
+        if isinstance(narrow, list | tuple):
+            return type(narrow)([merge(*pair) for pair in zip(narrow, wide, strict=True)])
+        if isinstance(narrow, fx.Node) or narrow == wide or narrow != narrow:
+            return narrow
+        if not isinstance(narrow, int) or narrow != (wide - narrow) * widths[0]:
+            raise ValueError(f"an argument goes from {narrow} to {wide} with the number of lanes")
+        if wide - narrow not in sizes:
+            sizes[wide - narrow] = graph.call_function(operator.mul, (lanes, wide - narrow))
+        return sizes[wide - narrow]
+
+    for node, other in pairs:
+        if node.op == "call_function" and node.target != other.target:
+            raise ValueError("the operations depend on the number of lanes")
+        with graph.inserting_before(node):
+            node.args = merge(node.args, other.args)
+    module.recompile()
+    return module
+
+
+def with_direct_calls(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that calls common operations as tensor methods, at a third of the overhead of `torch.ops`."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        name = getattr(node.target, "_opname", None)
+        if name in _METHODS and getattr(node.target, "namespace", None) == "aten" and None not in node.args:
+            node.op, node.target = "call_method", name.removeprefix("_unsafe_")
+    return fx.GraphModule(module, graph)
