@@ -36,7 +36,7 @@ def existing(path: str | os.PathLike[str]) -> Path:
 @contextmanager
 def reading(name: object, *errors: type[Exception]) -> Iterator[None]:
     """Turn the errors of a damaged file into one that names it."""
-    damage = (*_DAMAGE, *errors)
+    damage: tuple[type[Exception], ...] = (*_DAMAGE, *errors)
     try:
         yield
     except InputError:
