@@ -6,6 +6,7 @@ out as `weight.flatten()` and then `bias`.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -78,20 +79,32 @@ class ConvexModel(nn.Module, ABC):
 
     def hessian_product(self, z: Tensor, v: Tensor, block: Block) -> Tensor:
         """The Hessian at `z` times `v`, both `[G, K, P]`."""
-        product = v * self.l2
-        for part in block.parts(z.shape[1] * self.outputs):
-            outputs, change = self._outputs(torch.cat([z, v], 1), part).chunk(2, 1)
-            diagonal, coupling = self._curvatures(outputs)
-            curved = diagonal * change
-            if coupling is not None:
-                curved.addcmul_(coupling, (coupling * change).sum(2, keepdim=True), value=-1)
-            self._pull_back(product, curved, part.x, part.weights)
-        return product
+        return self.hessian_operator(z, block)(v)
+
+    def hessian_operator(self, z: Tensor, block: Block) -> Callable[[Tensor], Tensor]:
+        """`hessian_product` for many vectors at one `z`, whose curvatures are found once."""
+        parts = [(part, *self.row_curvatures(z, part)) for part in block.parts(z.shape[1] * self.outputs)]
+
+        def times(v: Tensor) -> Tensor:
+            product = v * self.l2
+            for part, diagonal, coupling in parts:
+                change = self._outputs(v, part)
+                curved = diagonal * change
+                if coupling is not None:
+                    curved.addcmul_(coupling, (coupling * change).sum(2, keepdim=True), value=-1)
+                self._pull_back(product, curved, part.x, part.weights)
+            return product
+
+        return times
+
+    def row_curvatures(self, z: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
+        """d and u, `[G, K, C, R]`, such that a row's loss has the Hessian `diag(d) - u u^T` in its outputs."""
+        return self._curvatures(self._outputs(z, block))
 
     def hessian_diagonal(self, z: Tensor, block: Block) -> Tensor:
         result = z.new_full(z.shape, self.l2)
         for part in block.parts(z.shape[1] * self.outputs):
-            diagonal, coupling = self._curvatures(self._outputs(z, part))
+            diagonal, coupling = self.row_curvatures(z, part)
             own = diagonal if coupling is None else diagonal - coupling.square()
             self._pull_back(result, own, part.x.square(), part.weights)
         return result
@@ -103,7 +116,7 @@ class ConvexModel(nn.Module, ABC):
         by_output = z.new_zeros(groups, vectors, self.outputs, width, self.outputs, width)
         matrix = by_output.view(groups, vectors, size, size)
         for part in block.parts(vectors * size):
-            diagonal, coupling = self._curvatures(self._outputs(z, part))
+            diagonal, coupling = self.row_curvatures(z, part)
             design, weights = part.design()[:, None, None], part.weights[:, None, None]
             grams = (design * (diagonal * weights)[..., None]).mT @ design
             by_output.diagonal(0, 2, 4).add_(grams.movedim(2, -1))
@@ -134,7 +147,7 @@ class ConvexModel(nn.Module, ABC):
 
     @abstractmethod
     def _curvatures(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """d and u, shaped as `outputs`, such that a row's loss has the Hessian `diag(d) - u u^T` in them."""
+        """What `row_curvatures` returns, from the outputs."""
 
     def _outputs(self, z: Tensor, block: Block) -> Tensor:
         groups, vectors, _ = z.shape
