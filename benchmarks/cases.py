@@ -144,6 +144,6 @@ CASES = {
 }
 
 
-def job_of(case: Case, device: str) -> Job:
+def job_of(case: Case, **settings: Any) -> Job:
     torch.manual_seed(0)
-    return replace(case.build(), device=device)
+    return replace(case.build(), **settings)

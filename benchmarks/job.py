@@ -27,6 +27,7 @@ class Job:
     checkpoint: bool = False
     device: str = "cpu"
     precision: str | None = None
+    compile: bool | None = None
 
 
 class Outcome(NamedTuple):

@@ -31,6 +31,9 @@ def parser(suite: str, description: str, names: Collection[str]) -> argparse.Arg
         metavar="N|NAME=N,...",
         help="rounds for all contenders or for some, as in 200 or fedpoint=500,pfl=6",
     )
+    options.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, help="make fedpoint compile at once, or never"
+    )
     options.add_argument("--core", type=int, help="the core for CPU runs (default: the last)")
     options.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     return options

@@ -4,8 +4,9 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from benchmarks import reporting
 from benchmarks.contenders import CONTENDERS
 from benchmarks.data import Images
 from benchmarks.isolation import fresh_process
+from benchmarks.job import Job
 from benchmarks.measurement import EXACT, Measurement, exact_change, measure
 from benchmarks.workloads import WORKLOADS
 
@@ -78,6 +80,7 @@ def _compare(name: str, images: Images, options: argparse.Namespace) -> Iterator
     reporting.print_row(_COLUMNS, _WIDTHS)
     rounds = {one: options.rounds.get(one, count) for one, count in workload.rounds.items()}
     rounds = {one: count for one, count in rounds.items() if one in options.contenders}
+    build = partial(workload.job, images, device=device, compile=options.compile)
     measured: dict[str, Measurement] = {}
     own_change = None
     for contender, count in rounds.items():
@@ -88,7 +91,7 @@ def _compare(name: str, images: Images, options: argparse.Namespace) -> Iterator
         also_score = list(rounds.values()) if contender == _own(rounds) else []
         try:
             with fresh_process(device, options.core) as worker:
-                work = (name, images, device, contender, count, also_score, len(rounds) > 1)
+                work = (build, contender, count, also_score, len(rounds) > 1)
                 measured[contender], change = worker.submit(_work, *work).result()
         except Exception as error:
             print(f"{contender:{_WIDTHS[0]}}  {reporting.failure(error)}", flush=True)
@@ -115,9 +118,9 @@ def _own(rounds: dict[str, int]) -> str:
 
 
 def _work(
-    name: str, images: Images, device: str, contender: str, rounds: int, also_score: list[int], check: bool
+    build: Callable[[], Job], contender: str, rounds: int, also_score: list[int], check: bool
 ) -> tuple[Measurement, np.ndarray | None]:
-    job = WORKLOADS[name].job(images, device)
+    job = build()
     measurement = measure(job, contender, rounds, also_score)
     return measurement, exact_change(job, contender) if check and not CONTENDERS[
         contender

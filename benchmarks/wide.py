@@ -64,18 +64,17 @@ def _measure_all(
             try:
                 for side, count in zip(SIDES, rounds, strict=True):
                     worker = restart() if CASES[name].cold else worker
-                    outcome.append(
-                        worker.submit(_work, name, side, count, rounds[1], options.device).result()
-                    )
+                    outcome.append(worker.submit(_work, name, side, count, rounds[1], options).result())
             except Exception as error:
                 outcome, worker = error, restart()
             yield name, outcome
 
 
-def _work(name: str, side: str, rounds: int, plain_rounds: int, device: str) -> Measurement:
+def _work(name: str, side: str, rounds: int, plain_rounds: int, options: argparse.Namespace) -> Measurement:
     if CASES[name].build is None:
-        return measure_iteration(side, CASES[name].rounds, device)
-    return measure(job_of(CASES[name], device), side, rounds, [plain_rounds])
+        return measure_iteration(side, CASES[name].rounds, options.device)
+    job = job_of(CASES[name], device=options.device, compile=options.compile)
+    return measure(job, side, rounds, [plain_rounds])
 
 
 def _report(name: str, own: Measurement, plain: Measurement, base: dict[str, Any]) -> dict[str, Any]:

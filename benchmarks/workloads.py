@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,9 +20,9 @@ class Workload(NamedTuple):
     """The contenders and their rounds. Slow ones run fewer, since their rounds all take the same time."""
     band: Band = Band()
 
-    def job(self, images: Images, device: str) -> Job:
+    def job(self, images: Images, **settings: Any) -> Job:
         torch.manual_seed(0)
-        return replace(self.build(images), device=device)
+        return replace(self.build(images), **settings)
 
 
 def one_epoch(batch_size: int, lr: float = 0.1) -> fp.FedAvg:

@@ -18,10 +18,12 @@ def run(job: Job, rounds: int) -> Outcome:
             rounds=rounds,
             test=job.test if job.eval_every else None,
             checkpoint=folder if job.checkpoint else None,
+            compile=job.compile,
             progress=False,
             **options,
         )
     if result.stopped != "rounds":
         raise RuntimeError(f"The run {result.stopped}.")
     seconds = result.history.query("trial == 0 and round > 0")["seconds"]
-    return Outcome(result.model, seconds.tolist(), str(result.execution))
+    how = result.execution
+    return Outcome(result.model, seconds.tolist(), f"{how.mode}, chunk {how.chunk}, {how.compilation}")
