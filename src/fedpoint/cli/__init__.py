@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from fedpoint import __version__
-from fedpoint.cli import output, predict, report, train
+from fedpoint.cli import output, plan, predict, report, reproduce, train
 from fedpoint.errors import InputError, NoGuarantee
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
@@ -29,8 +29,10 @@ def _root(
 
 
 app.command()(train.train)
+app.command()(plan.plan)
 app.command()(predict.predict)
 app.command()(report.report)
+app.add_typer(reproduce.app, name="reproduce")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

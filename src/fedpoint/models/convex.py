@@ -98,7 +98,7 @@ class ConvexModel(nn.Module, ABC):
         return times
 
     def row_curvatures(self, z: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
-        """d and u, `[G, K, C, R]`, such that a row's loss has the Hessian `diag(d) - u u^T` in its outputs."""
+        """d and u, `[G, K, C, R]`, such that a row's loss has the Hessian `diag(d) - u u^T`."""
         return self._curvatures(self._outputs(z, block))
 
     def hessian_diagonal(self, z: Tensor, block: Block) -> Tensor:
