@@ -52,7 +52,12 @@ def result(trials=3, rounds=8, make=lambda: nn.Linear(3, 2), **fields):
         "history": history(trials, rounds),
         "stops": ["rounds"] * trials,
         "execution": Execution("stacked", 4, "not compiled", "cpu", "the model is small"),
-        "settings": {"method": "FedAvg(lr=0.1)", "rounds": rounds, "seed": 0, "weights": "samples"},
+        "settings": {
+            "method": {"name": "FedAvg", "lr": 0.1, "clip": None},
+            "rounds": rounds,
+            "seed": 0,
+            "weights": "samples",
+        },
         "drops": pd.DataFrame({"trial": [], "round": [], "client": []}, dtype=np.int64),
         "per_client": pd.DataFrame({"client": np.arange(4), "rows": counts.sum(axis=1).to_numpy()}),
         "label_counts": counts,

@@ -61,7 +61,7 @@ def test_each_difference_is_named(tmp_path):
     assert "method.lr was 0.1 and is now 0.2" in message and "noise was absent and is now 1" in message
     assert "0, 7, 0" in message and len(message) < 700
     assert "steps" not in message and "seed" not in message
-    assert Checkpoint(tmp_path, IDENTITY | {"long": [0] * 999}).load()["x"] == 1
+    assert Checkpoint(tmp_path, IDENTITY | {"long": [0] * 999, "new": None}).load()["x"] == 1
 
 
 def test_a_run_that_saved_nothing_does_not_bind_the_folder(tmp_path):

@@ -161,6 +161,28 @@ def test_equal_weights_are_not_called_the_pooled_fit():
     assert "converged after 8 rounds" in page and "at most 0.5 from the optimum." in page
 
 
+@pytest.mark.parametrize(
+    ("stops", "outcome"),
+    [
+        (["rounds"], "Training ran for 8 rounds. It did not reach the tolerance of 0.001."),
+        (["converged", "rounds"], "1 trial did not reach the tolerance"),
+        (
+            ["converged"] * 2,
+            "All 2 trials converged. The parameters are within 0.0009 of the fit on the pooled",
+        ),
+    ],
+)
+def test_the_outcome_says_whether_the_tolerance_was_reached(stops, outcome):
+    run = Run(BARE, stops, {"tolerance": 1e-3}, certificates=[2e-4, 9e-4][: len(stops)])
+    assert outcome in text(run_page(run))
+
+
+def test_the_guarantee_is_quoted_for_the_rounds_that_ran():
+    page = text(run_page(Run(BARE, ["converged"], guarantee=example_runs.guarantee(32))))
+    assert "after 8 rounds, the distance to the optimum is at most 2.21 " in page
+    assert "stopped early, go by the certificate" in page
+
+
 def test_large_runs_make_small_pages():
     random = np.random.default_rng(0)
     assert len(run_page(Run(example_runs.history(100, 10_000), ["rounds"] * 100))) < 200_000

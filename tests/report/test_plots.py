@@ -68,6 +68,15 @@ def test_an_iteration_is_plotted_against_steps():
     assert ax.get_xlabel() == "step" and len(ax.lines) == 3
 
 
+def test_variants_get_a_curve_each_and_the_clock_is_an_axis():
+    history = example_runs.history(4).assign(
+        variant=lambda h: h["trial"] // 2, clock=lambda h: h["round"] / 2
+    )
+    figure = plot_curves(history, x="clock")
+    assert len(figure.axes) == 4 and legend(figure.axes[0]) == ["variant 0", "variant 1"]
+    np.testing.assert_array_equal(figure.axes[1].lines[0].get_xdata(), np.arange(9) / 2)
+
+
 def test_names_stay_text():
     names = ["_private", r"$\nonsense$", "costs $5 or $6"]
     history = pd.concat(example_runs.history().assign(method=name, **{"$x^$": 1.0}) for name in names)

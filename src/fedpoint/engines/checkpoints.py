@@ -19,7 +19,6 @@ from fedpoint.results import storage
 
 _WORK_PER_SAVE = 40
 """Seconds of work between saves, for each second that a save takes."""
-_ABSENT = object()
 
 
 class Checkpoint:
@@ -102,14 +101,15 @@ class Checkpoint:
 
 
 def _differences(stored: Any, given: Any, path: str) -> Iterator[str]:
+    """A setting that is None counts as absent, so a new option does not shut out older checkpoints."""
     if stored == given:
         return
     if isinstance(stored, dict) and isinstance(given, dict):
         for key in stored | given:
             inner = f"{path}.{key}" if path else key
-            yield from _differences(stored.get(key, _ABSENT), given.get(key, _ABSENT), inner)
+            yield from _differences(stored.get(key), given.get(key), inner)
     else:
-        before, after = ("absent" if value is _ABSENT else repr(value) for value in (stored, given))
+        before, after = ("absent" if value is None else repr(value) for value in (stored, given))
         yield f"{path} was {_excerpt(before, after)} and is now {_excerpt(after, before)}"
 
 

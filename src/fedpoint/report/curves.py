@@ -10,16 +10,16 @@ from pandas.api.types import is_numeric_dtype
 from fedpoint.errors import InputError, check_number
 
 BAND = (0.1, 0.9)
-_BOOKKEEPING = {"trial", "round", "step", "method", "clients", "dropped", "bytes_up", "bytes_down", "seconds"}
 _COSTS = {
     "bytes": ["bytes_up", "bytes_down"],
     "bytes_up": ["bytes_up"],
     "bytes_down": ["bytes_down"],
     "seconds": ["seconds"],
 }
+_BOOKKEEPING = {"trial", "variant", "method", "round", "step", "clock", "clients", "dropped", *_COSTS}
 
 
-def clock(history: pd.DataFrame) -> str:
+def counter(history: pd.DataFrame) -> str:
     """The column that counts a history's rows."""
     return "round" if "round" in history else "step"
 
@@ -47,7 +47,7 @@ def band(
     Bytes and seconds are summed up to each round. A trial that ended early keeps its last value, so that
     the later rounds do not describe the remaining trials only.
     """
-    x = x or clock(history)
+    x = x or counter(history)
     _check_columns(history, y, x)
     for level in quantiles:
         check_number("Each quantile", level, least=0, most=1)
@@ -58,6 +58,8 @@ def band(
     if x in _COSTS:
         spent = _by_trial(history, sum(history[name].fillna(0) for name in _COSTS[x])).cumsum()
         position = spent.loc[values.index].median(axis=1).cummax().to_numpy()
+    elif x == "clock":
+        position = _by_trial(history, history[x]).loc[values.index].median(axis=1).cummax().to_numpy()
     return pd.DataFrame({"x": position, "low": low, "median": median, "high": high}, index=values.index)
 
 
@@ -65,14 +67,15 @@ def _check_columns(history: pd.DataFrame, y: str, x: str) -> None:
     numeric = [name for name, column in history.items() if is_numeric_dtype(column)]
     if y not in numeric:
         raise InputError(f"The history has no column of numbers named {y!r}. It has {', '.join(numeric)}.")
-    axes = [clock(history), *(name for name, columns in _COSTS.items() if set(columns) <= set(numeric))]
+    axes = [counter(history), *(name for name, columns in _COSTS.items() if set(columns) <= set(numeric))]
+    axes += ["clock"] * ("clock" in numeric)
     if x not in axes:
         raise InputError(f"x must be one of {', '.join(map(repr, axes))}, not {x!r}.")
 
 
 def _by_trial(history: pd.DataFrame, column: pd.Series) -> pd.DataFrame:
     """A row per round and a column per trial."""
-    rows, rounds = pd.factorize(history[clock(history)], sort=True)
+    rows, rounds = pd.factorize(history[counter(history)], sort=True)
     columns, trials = pd.factorize(history.get("trial", np.zeros(len(history), int)))
     cells = np.bincount(rows * len(trials) + columns)
     if cells.max(initial=0) > 1:

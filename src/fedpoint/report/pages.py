@@ -87,7 +87,8 @@ def run_page(run: Run) -> str:
     if not few_test_rows:
         tiles[1:1] = [(name, words.number(value), "") for name, value in table.get("metrics", {}).items()]
     if certificate:
-        tiles.append(("Certificate", certificate["first"], "at most this far from the optimum"))
+        name = "Certificate" if len(run.stops) == 1 else "Certificate, trial 0"
+        tiles.append((name, certificate["first"], "at most this far from the optimum"))
     if cost:
         tiles.append(("Communication", words.size(cost["up"] + cost["down"]), "both ways, per trial"))
     return _render(
@@ -141,6 +142,14 @@ def _outcome(run: Run, finals: pd.DataFrame) -> list[str]:
         sentences.append("A trial that diverges keeps its last good model. A smaller step size may help.")
     elif rounds == 0 and "converged" not in stops:
         sentences = ["No round was run, so this is the model at its start."]
+    elif "rounds" in stops and run.settings.get("tolerance"):
+        which = "It" if len(run.stops) == 1 else words.counted(stops["rounds"], "trial")
+        sentences.append(f"{which} did not reach the tolerance of {words.number(run.settings['tolerance'])}.")
+    if set(stops) == {"converged"} and (certificate := _certificate(run)):
+        goal = "the fit on the pooled data" if certificate["pooled"] else "the optimum"
+        sentences.append(
+            f"The parameters are within {certificate['worst'] or certificate['first']} of {goal}."
+        )
     if "test_accuracy" in finals and math.isfinite(accuracy := finals["test_accuracy"].median()):
         whose = "the model" if len(run.stops) == 1 else "the median trial's model"
         sentences.append(f"On the test data, {whose} is right {accuracy:.1%} of the time.")
@@ -182,13 +191,16 @@ def _certificate(run: Run) -> dict[str, Any] | None:
 def _guarantee(run: Run) -> dict[str, Any] | None:
     if run.guarantee is None or run.guarantee.empty:
         return None
-    last = run.guarantee.iloc[-1]
+    last = run.guarantee[run.guarantee["round"] <= run.history["round"].max()].iloc[-1]
+    if not math.isfinite(last["quantile"]):
+        return None
     return {
         "round": int(last["round"]),
         "rms": words.upper_bound(last["rms"]),
         "quantile": words.upper_bound(last["quantile"]),
         "confidence": f"{100 * (1 - run.delta):g}%",
         "name": last.get("bound"),
+        "early": set(run.stops) != {"rounds"},
     }
 
 
@@ -200,7 +212,7 @@ def _cost(history: pd.DataFrame) -> dict[str, float] | None:
     up, down, seconds, updates, rounds = totals.groupby(history["trial"]).sum().median()
     if not up + down > 0:
         return None
-    return {"up": up, "down": down, "seconds": seconds, "rounds": max(rounds, 1), "updates": updates}
+    return {"up": up, "down": down, "seconds": seconds, "rounds": max(rounds, 1), "updates": round(updates)}
 
 
 def _cost_chart(history: pd.DataFrame, columns: pd.Index) -> tuple[str, str] | None:

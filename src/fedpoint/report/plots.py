@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedpoint.errors import InputError
-from fedpoint.report.curves import BAND, band, clock, metric_columns, spread
+from fedpoint.report.curves import BAND, band, counter, metric_columns, spread
 
 Histories: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
 
@@ -82,6 +82,8 @@ def named_runs(histories: Histories) -> dict[str, pd.DataFrame]:
         return {
             str(name): history for name, history in histories.groupby("method", sort=False, observed=True)
         }
+    if "variant" in histories:
+        return {f"variant {variant}": history for variant, history in histories.groupby("variant")}
     return {"": histories}
 
 
@@ -102,7 +104,7 @@ def draw_curves(
     legend: bool = True,
 ) -> None:
     first = next(iter(runs.values()))
-    x = x or clock(first)
+    x = x or counter(first)
     known = any(y in history for history in runs.values())
     entries: list[tuple[Artist, str]] = []
     drawn, medians = [], []
@@ -114,6 +116,7 @@ def draw_curves(
         color, dashes = line_style(position)
         marker = "o" if curve["median"].count() <= 12 else ""
         (line,) = ax.plot(curve["x"], curve["median"], color=color, linestyle=dashes, marker=marker, ms=3.5)
+        ax.update_datalim(curve[["x", "x"]].dropna().to_numpy(), updatey=False)  # Also rounds left out.
         banded = (curve["low"] < curve["high"]).any()
         if banded:
             ax.fill_between(curve["x"], curve["low"], curve["high"], color=color, alpha=0.18, linewidth=0)
@@ -122,13 +125,15 @@ def draw_curves(
         drawn.append(curve[["low", "median", "high"]].to_numpy().ravel())
         medians.append(curve["median"].dropna().to_numpy())
     if guarantee is not None and y == "distance":
-        bounds = guarantee.set_index(clock(guarantee))[["rms", "quantile"]].loc[: first[clock(first)].max()]
+        bounds = guarantee.set_index(counter(guarantee))[["rms", "quantile"]].loc[
+            : first[counter(first)].max()
+        ]
         # A cost is known only for the rounds that were measured.
         bounds = (
-            bounds.iloc[spread(len(bounds), points)] if x == clock(first) else bounds.reindex(curve.index)
+            bounds.iloc[spread(len(bounds), points)] if x == counter(first) else bounds.reindex(curve.index)
         )
         bounds = bounds.where(bounds <= _LARGEST)
-        along = bounds.index if x == clock(first) else curve["x"]
+        along = bounds.index if x == counter(first) else curve["x"]
         for column, dashes in (("quantile", "--"), ("rms", ":")):
             (line,) = ax.plot(along, bounds[column], color="#333", linestyle=dashes, linewidth=1.2)
             entries.append((line, f"bound on the {column}"))
@@ -168,9 +173,9 @@ def _scale(ax: Axes, values: np.ndarray, log: bool | None, top: float | None) ->
 
 
 def _label(ax: Axes, x: str, y: str) -> None:
-    ax.set_xlabel(_X_LABELS.get(x, x))
+    ax.set_xlabel("simulated seconds" if x == "clock" else _X_LABELS.get(x, x))
     ax.set_ylabel(y, parse_math=False, usetex=False)
-    if x != "seconds":
+    if x not in ("seconds", "clock"):
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     if x in _X_LABELS:
         ax.xaxis.set_major_formatter(EngFormatter("B"))

@@ -1,6 +1,5 @@
 """Numbers and names as a reader wants them."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from decimal import ROUND_CEILING, Context
@@ -58,13 +57,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def settings_rows(
-    settings: Mapping[str, Any], prefix: str = "", width: int = 400
-) -> Iterator[tuple[str, str]]:
-    """Each setting that has a value, with nested names joined by dots and long values cut."""
+def settings_rows(settings: Mapping[str, Any], width: int = 600) -> Iterator[tuple[str, str]]:
+    """Each setting that has a value, with long ones cut."""
     for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from settings_rows(value, f"{prefix}{name}.")
-        elif value is not None:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            yield f"{prefix}{name}", text if len(text) <= width else text[:width] + "\N{HORIZONTAL ELLIPSIS}"
+        if value is not None:
+            text = value if isinstance(value, str) else _as_call(value)
+            yield name, text if len(text) <= width else text[:width] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def _as_call(value: Any) -> str:
+    """`{"name": "TopK", "fraction": 0.1}` as `TopK(fraction=0.1)`."""
+    if not isinstance(value, Mapping) or "name" not in value:
+        return repr(value)
+    given = (f"{key}={_as_call(each)}" for key, each in value.items() if key != "name" and each is not None)
+    return f"{value['name']}({', '.join(given)})"
