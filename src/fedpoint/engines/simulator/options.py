@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedpoint.conditions.compression import Compressor
 from fedpoint.conditions.noise import Noise
 from fedpoint.conditions.participation import Buffered, Participation, Trace
+from fedpoint.engines.distributed.team import Launch, torchrun_launch
 from fedpoint.errors import InputError, check_choice, check_count, check_number
 from fedpoint.methods.protocol import Setting
 from fedpoint.models.losses import Loss
@@ -36,7 +37,7 @@ class Options:
     trials: int = 1
     seed: int = 0
     sweep: Mapping[str, Sequence[float]] | None = None
-    """Lists of equal length for some of the method's numbers. Each variant runs all trials, on the same draws."""
+    """Equally long lists for some of the method's numbers. Each variant runs all trials on the same draws."""
     tolerance: float | None = None
     mode: str | None = None
     chunk: int | None = None
@@ -44,6 +45,7 @@ class Options:
     device: str | torch.device | None = None
     precision: str | None = None
     workers: int = 1
+    """Processes that share each cohort. Under torchrun, any number above 1 means the job's ranks."""
     checkpoint: str | PathLike[str] | None = None
     progress: bool | None = None
 
@@ -82,6 +84,16 @@ class Options:
         if isinstance(self.participation, Trace):
             self.participation.check_rounds(self.rounds)
 
+    @property
+    def launch(self) -> Launch | None:
+        """This process's place among the ranks of torchrun, if they share the simulation."""
+        return torchrun_launch() if self.workers > 1 else None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process writes the checkpoint and shows the progress."""
+        return self.launch is None or self.launch.rank == 0
+
     def chosen_device(self) -> torch.device:
         try:
             device = torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -94,6 +106,8 @@ class Options:
         if (device.index or 0) >= torch.cuda.device_count():
             raise InputError(f"There is no GPU {str(device)!r} on this machine. Use device='cpu'.")
         torch.cuda.init()
+        if device.index is None and self.launch is not None:
+            return torch.device("cuda", self.launch.local_rank % torch.cuda.device_count())
         return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
     def setting(self, convex: bool, population: int) -> Setting:

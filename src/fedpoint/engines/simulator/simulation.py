@@ -16,12 +16,14 @@ from fedpoint import streams
 from fedpoint.conditions.participation import Participation
 from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.checkpoints import Checkpoint, deferred_interrupt, fingerprint
+from fedpoint.engines.distributed.sharding import ShardedFederation
+from fedpoint.engines.distributed.spreading import spread
 from fedpoint.engines.links import Links
 from fedpoint.engines.settings import describe, describe_architecture
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.evaluation import Evaluator, Values
 from fedpoint.engines.simulator.execution import even_width
-from fedpoint.engines.simulator.federation import Federation
+from fedpoint.engines.simulator.federation import Federation, Outcome
 from fedpoint.engines.simulator.history import COUNTS, ROUND_COLUMNS, History, Record
 from fedpoint.engines.simulator.optimum import Reference
 from fedpoint.engines.simulator.options import Options
@@ -104,14 +106,17 @@ class Simulation(Options):
             name: x.new_tensor(values).repeat_interleave(self.trials)[:, None]
             for name, values in numbers.items()
         }
-        lanes = max(1, round(len(trials) * participation.mean_size(len(assembly.data.sizes))))
+        ranks = self.launch.size if self.launch else self.workers
+        lanes = max(1, round(len(trials) * participation.mean_size(len(assembly.data.sizes)) / ranks))
         links = Links(self.seed, self.uplink, self.downlink, self.noise, self.method.mirror)
         worker = assembly.worker(self.method, lanes)
-        return Federation(self.method, worker, participation, links, self.weights, trials, x, start, columns)
+        kind = Federation if ranks == 1 else ShardedFederation
+        return kind(self.method, worker, participation, links, self.weights, trials, x, start, columns)
 
     def __iter__(self) -> Iterator[Record]:
         """The remaining rounds."""
-        return with_progress(self._records(), self._history.rounds, self.rounds, self.progress)
+        progress = self.progress if self.leads else False
+        return with_progress(self._records(), self._history.rounds, self.rounds, progress)
 
     def run(self) -> Result:
         """Run the remaining rounds, and give the result."""
@@ -125,29 +130,39 @@ class Simulation(Options):
 
     def _records(self) -> Iterator[Record]:
         self._open_checkpoint()
+        with ExitStack() as stack:
+            stack.callback(self._close_checkpoint)
+            yield from self._rounds(stack.enter_context(spread(self)) if self.workers > 1 else None)
+
+    def _rounds(self, agree: Callable[[int], int | None] | None) -> Iterator[Record]:
+        """`agree` meets the other ranks before each round, and gives None once one of them has stopped."""
         checkpoint, whole = self._checkpoint, True
         try:
             while not self._finished:
                 with deferred_interrupt() if checkpoint else nullcontext():
                     whole, running = False, self._federation.running
+                    if agree and agree(self._history.rounds) is None:
+                        whole = True
+                        break
                     self._advance()
                     if checkpoint and checkpoint.due():
                         checkpoint.save(self.state_dict())
                     whole = True
                 yield self._history.record(running, self._late_values() if self._finished else {})
         finally:
-            if checkpoint:
-                with checkpoint, deferred_interrupt():
-                    self._checkpoint = None
-                    if whole:  # After an error in mid-round, the last saved state is the good one.
-                        checkpoint.save(self.state_dict())
+            if checkpoint and whole:  # After an error in mid-round, the last saved state is the good one.
+                with deferred_interrupt():
+                    checkpoint.save(self.state_dict())
 
-    def _advance(self) -> None:
-        began, federation, round = time.perf_counter(), self._federation, self._history.rounds
+    def _train(self, round: int) -> Outcome:
         if self._drift is not None and round > 0:
             self._move_to(round)
         with self._own_randomness("training", round):
-            outcome = federation.run_round(round)
+            return self._federation.run_round(round)
+
+    def _advance(self) -> None:
+        began, federation, round = time.perf_counter(), self._federation, self._history.rounds
+        outcome = self._train(round)
         values = {
             name: getattr(outcome, name) for name in ("train_loss", "clients", "bytes_up", "bytes_down")
         }
@@ -171,8 +186,8 @@ class Simulation(Options):
         data = self._assembly.read(self._drift(round), f"Client {{}} in round {round}")
         if len(data.sizes) != self._federation.population or not data.uniform >= self._data.uniform:
             raise InputError(
-                f"clients({round}) gives {len(data.sizes)} clients, or rows of several shapes, unlike clients(0). "
-                "Keep the same clients in every round; an absent one may have no rows."
+                f"clients({round}) gives {len(data.sizes)} clients, or rows of several shapes, unlike "
+                "clients(0). Keep the same clients in every round; an absent one may have no rows."
             )
         self._data = data
         self._federation.use(data)
@@ -208,7 +223,7 @@ class Simulation(Options):
             return self._evaluator.measure(self._federation.server, self._data)
 
     def _late_values(self) -> Values:
-        """The evaluation after the last round. It stays out of the stored history, which a longer run shares."""
+        """The last round's evaluation. It stays out of the stored history, which a longer run shares."""
         round = self._history.rounds
         if not (self._last_rounds % self.eval_every).any():
             return {}
@@ -280,7 +295,7 @@ class Simulation(Options):
         return dict(describe(about | options))
 
     def _identity(self) -> dict[str, Any]:
-        """All that decides the run's course, except the start: a script may well draw that anew each time."""
+        """All that decides the run's course, except the start: a script may draw that anew each time."""
         model = self._assembly.models[0]
         tensors = named_tensors(model)
         carried = {name for layout in self._assembly.layouts.values() for name in layout.names}
@@ -297,7 +312,7 @@ class Simulation(Options):
             return fingerprint([torch.from_numpy(data.sizes), *data.evidence()])
 
     def _open_checkpoint(self) -> None:
-        if self.checkpoint is None or self._checkpoint is not None:
+        if self.checkpoint is None or self._checkpoint is not None or not self.leads:
             return
         checkpoint = Checkpoint(self.checkpoint, self._identity())
         try:
@@ -312,6 +327,11 @@ class Simulation(Options):
             checkpoint.close()
             raise
         self._checkpoint, self._run_id = checkpoint, checkpoint.run_id
+
+    def _close_checkpoint(self) -> None:
+        if self._checkpoint is not None:
+            self._checkpoint.close()
+            self._checkpoint = None
 
     def state_dict(self) -> State:
         """All that the next round depends on, as tensors that are valid until then."""
@@ -340,8 +360,8 @@ def _to_the_end(build: Callable[Arguments, Simulation]) -> Callable[Arguments, R
     def simulate(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         """Train `model` on the clients' data with `method` for some `rounds`, and give the result.
 
-        `model` is any module, or a function that makes one. `clients` has an entry per client, `(x, y)`, a dict
-        of tensors or a Dataset; or it is a function from the round to such a list. Neither is changed.
+        `model` is any module, or a function that makes one. `clients` has an entry per client, `(x, y)`,
+        a dict of tensors or a Dataset; or it is a function from the round to such a list. Neither is changed.
 
         >>> simulate(model, clients, SAVIC(lr=1e-3), rounds=50, test=(x_test, y_test)).history
         """

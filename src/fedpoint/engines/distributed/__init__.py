@@ -1,0 +1,1 @@
+"""Engines on torch.distributed: `LocalOptimizer`, and a simulation spread over processes."""

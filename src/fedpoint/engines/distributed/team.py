@@ -1,0 +1,120 @@
+"""The processes that work together, and the few collectives that they need."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fedpoint.methods.protocol import State
+
+CPU = torch.device("cpu")
+
+
+class LostRank(RuntimeError):
+    """Another process ended, or did not answer in time."""
+
+
+class Launch(NamedTuple):
+    """This process's place in a torchrun job."""
+
+    rank: int
+    size: int
+    local_rank: int
+
+
+def torchrun_launch() -> Launch | None:
+    """None unless torchrun started this process along with others."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    launch = Launch(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    return launch if launch.size > 1 else None
+
+
+def torchrun_store(name: str) -> dist.Store:
+    """The job's store. It outlives a restart, so each attempt gets keys of its own."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    return dist.PrefixStore(f"fedpoint/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{name}", store)
+
+
+class Team:
+    """A process group, or with None this process alone. `device` is where the group wants its tensors."""
+
+    def __init__(self, group: Any, device: torch.device = CPU) -> None:
+        self._group, self.device, self._closed = group, device, False
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+
+    def close(self) -> None:
+        """Let go of the group. If nothing else holds it, ranks that wait for this one get an error."""
+        self._group, self._closed = None, True
+
+    def _run(self, start: Callable[[Any], Any]) -> None:
+        if self._closed:
+            raise LostRank("The ranks are no longer connected. Start again from the last checkpoint.")
+        if self._group is None:
+            return
+        try:
+            start(self._group).wait()
+        except RuntimeError as error:
+            self.close()
+            raise LostRank(
+                f"Rank {self.rank} lost another rank, which ended or did not answer in time: {error}"
+            ) from None
+
+    def reduce(self, tensor: Tensor, maximum: bool = False) -> Tensor:
+        """The sum or maximum over ranks, with the same bits on each. It may overwrite the tensor."""
+        options, own = dist.AllreduceOptions(), tensor.to(self.device).contiguous()
+        options.reduceOp = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM  # type: ignore[assignment]
+        self._run(lambda group: group.allreduce([own], options))
+        return own.to(tensor.device)
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
+        """The root's tensor, whatever its dtype. It may overwrite this rank's."""
+        options, own = dist.BroadcastOptions(), tensor.to(self.device).contiguous()
+        options.rootRank = root
+        if own.numel():
+            self._run(lambda group: group.broadcast([own.view(-1).view(torch.uint8)], options))
+        return own.to(tensor.device)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor of one shape, `[size, ...]`."""
+        own = tensor.to(self.device).contiguous()
+        everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
+        self._run(lambda group: group.allgather([list(everyone.unbind())], [own]))
+        return everyone.to(tensor.device)
+
+    def gather_bytes(self, payload: Tensor) -> list[Tensor]:
+        """Every rank's row of bytes. Their lengths may differ."""
+        lengths = self.stack(torch.tensor([len(payload)]))[:, 0].tolist()
+        padded = torch.nn.functional.pad(payload, (0, max(*lengths, 1) - len(payload)))
+        return [row[:length] for row, length in zip(self.stack(padded), lengths, strict=True)]
+
+    def gather_json(self, value: Any) -> list[Any]:
+        rows = self.gather_bytes(_as_tensor(json.dumps(value).encode()))
+        return [json.loads(row.numpy().tobytes()) for row in rows]
+
+    def broadcast_state(self, state: State) -> State:
+        """Rank 0's tensors, on the CPU. The other ranks need not know their names or shapes."""
+        own = {name: entry.cpu().contiguous().clone() for name, entry in state.items() if self.rank == 0}
+        payload = _as_tensor(safetensors.torch.save(own))
+        length = int(self.broadcast(torch.tensor([len(payload)])))
+        payload = self.broadcast(payload if self.rank == 0 else payload.new_empty(length))
+        return safetensors.torch.load(payload.numpy().tobytes())
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def gloo_team(store: dist.Store, rank: int, size: int, timeout: Any, loopback: bool = False) -> Team:
+    """A team with connections of its own, which leaves the default process group to the user."""
+    gloo: Any = dist.ProcessGroupGloo
+    if not loopback:
+        return Team(gloo(store, rank, size, timeout))
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    return Team(gloo(store, rank, size, options))
