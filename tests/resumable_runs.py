@@ -48,6 +48,11 @@ CASES = [
     # A fresh statistic needs an exchange that asynchronous clients do not hold.
     if not (conditions == "buffered" and method in ("SAVIC-paper", "SAVIC-certified"))
 ]
+# These are for convex models, and the first two refuse noise, compression and asynchrony.
+TUNING_FREE = {"Auto": fp.Auto, "LBFGS": fp.LBFGS, "FedGD-automatic": fp.FedGD}
+METHODS |= TUNING_FREE
+CONDITIONS["partial"] = {"participation": fp.Bernoulli(0.7)}
+CASES += [("convex", method, conditions) for method in TUNING_FREE for conditions in ("plain", "partial")]
 
 
 def rows(count, shift=0.0):

@@ -74,6 +74,14 @@ def test_continuing_after_every_round_changes_nothing(tmp_path, model, changes):
     assert len({result.run_id for result in steps}) == 1
 
 
+@pytest.mark.parametrize("method", resumable_runs.TUNING_FREE)
+@pytest.mark.parametrize("conditions", ["plain", "partial"])
+def test_tuning_free_methods_continue_from_any_phase(tmp_path, method, conditions):
+    for rounds in range(15):
+        continued = run("convex", method, conditions, rounds=rounds, checkpoint=tmp_path)
+    assert_same(continued, run("convex", method, conditions, rounds=14))
+
+
 @pytest.mark.parametrize(
     ("method", "tolerance", "stop"), [(fp.FedGD(), 1e-3, "converged"), (fp.FedGD(lr=1e100), None, "diverged")]
 )

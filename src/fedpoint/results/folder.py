@@ -106,7 +106,7 @@ def _pack_details(result: Result, guarantee: _SavedGuarantee, first: State) -> t
         layout[group] = len(models)
         for trial in range(len(models)):
             for key, tensor in state_of(models, trial).items():
-                if not _same(tensor, first[key]):
+                if key not in first or not _same(tensor, first[key]):
                     tensors[f"{group}/{trial}/{key}"] = tensor
     return layout, tensors
 
