@@ -158,8 +158,10 @@ def plot(asynchrony: Table, additive_errors: Table, stochastic_gradients: Table)
         axes[key].set(title=name, xlabel=", ".join(labels).replace("_", " "), ylabel=y)
     axes["d"].set_yscale("log")
     axes["e"].plot(ticks, stochastic_gradients.rows["unbiased_error"], "s", label="fedpoint, unbiased batch")
-    for ax in axes.values():
-        ax.legend(frameon=False, fontsize="small")
+    for key, ax in axes.items():
+        ax.legend(
+            frameon=False, fontsize="small", **({"loc": "lower right", "ncols": 3} if key == "b" else {})
+        )
     return figure
 
 
