@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 import fedpoint as fp
 from benchmarks import networks
-from benchmarks.data import Pair, clusters, sentences
+from benchmarks.data import Pair, blotches, clusters, sentences
 from benchmarks.job import Job
 from benchmarks.measurement import Band
 
@@ -24,11 +24,13 @@ class Case(NamedTuple):
     build: Callable[[], Job] | None
     """None stands for `fp.iterate`, which takes no job."""
     rounds: int = 16
+    """The plain loop's. fedpoint runs `longer` times as many, so that its later half is past tracing."""
     against: str | None = None
     """Another case, whose round in fedpoint should take as long."""
     cold: bool = False
     """Whether each side starts in a fresh process, and the whole job is what counts."""
     band: Band = Band(0.15, 0.06)
+    longer: int = 3
 
 
 def mlp(method: Any = EPOCH, split: Callable[[Pair], Any] | None = None, **changes: Any) -> Job:
@@ -94,7 +96,7 @@ def short_job() -> Job:
 
 
 _TEXT = partial(sentences, 10_000, networks.LENGTH, networks.VOCABULARY, networks.CLASSES)
-_IMAGES = partial(clusters, 10_000, (3, 16, 16))
+_IMAGES = partial(blotches, 10_000)
 _COMPRESSORS = {
     "quantize": fp.Quantize(8),
     "round": fp.Round(1e-4),
@@ -127,20 +129,20 @@ CASES = {
         for name, one in _AGGREGATORS.items()
     },
     "clip": on_mlp(method=replace(EPOCH, clip=1.0)),
-    "zeroth-order": on_mlp(10, method=replace(EPOCH, lr=1e-3, gradient=fp.ZerothOrder())),
+    "zeroth-order": on_mlp(10, method=replace(EPOCH, lr=5e-3, gradient=fp.ZerothOrder())),
     "drift": on_mlp(split=drifting),
     "evaluation": on_mlp(eval_every=1),
     "checkpoints": on_mlp(checkpoint=True),
     "datasets": on_mlp(split=as_datasets),
     "thousand-clients": Case(partial(population, 1000), rounds=60),
     "million-clients": Case(partial(population, 1_000_000), rounds=60, against="thousand-clients"),
-    "transformer": network(networks.Transformer, _TEXT, lr=0.05),
-    "lstm": network(networks.LSTM, _TEXT, lr=0.3),
-    "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.02),
-    "groupnorm": network(partial(networks.normalized_cnn, partial(nn.GroupNorm, 4)), _IMAGES, lr=0.02),
-    "adapters": network(networks.adapted_backbone, partial(clusters, 10_000, (784,)), lr=0.1),
-    "iterate": Case(None, rounds=1000),
-    "short-job": Case(short_job, rounds=3, cold=True),
+    "transformer": network(networks.Transformer, _TEXT, lr=0.1),
+    "lstm": network(networks.LSTM, _TEXT, lr=2.0),
+    "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.03),
+    "groupnorm": network(partial(networks.normalized_cnn, partial(nn.GroupNorm, 4)), _IMAGES, lr=0.03),
+    "adapters": network(networks.adapted_backbone, partial(clusters, 10_000, (784,)), lr=0.05),
+    "iterate": Case(None, rounds=1000, longer=1),
+    "short-job": Case(short_job, rounds=3, cold=True, longer=1),
 }
 
 

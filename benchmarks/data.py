@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 import fedpoint as fp
 
@@ -45,6 +46,12 @@ def clusters(rows: int, shape: Sequence[int], classes: int = 10) -> tuple[Pair, 
     y = torch.randint(classes, (rows + TEST_ROWS,), generator=random)
     x = torch.randn(len(y), *shape, generator=random).add_(centres[y])
     return (x[:rows], y[:rows]), (x[rows:], y[rows:])
+
+
+def blotches(rows: int) -> tuple[Pair, Pair]:
+    """`clusters` as 3 x 16 x 16 images of squares, which survive pooling."""
+    train, test = ((interpolate(x, scale_factor=4), y) for x, y in clusters(rows, (3, 4, 4)))
+    return train, test
 
 
 def sentences(rows: int, length: int, vocabulary: int, classes: int) -> tuple[Pair, Pair]:

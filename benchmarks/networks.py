@@ -53,6 +53,7 @@ class Adapted(nn.Module):
         super().__init__()
         self.frozen = nn.Linear(inputs, outputs).requires_grad_(False)
         self.down, self.up = nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False)
+        nn.init.kaiming_normal_(self.frozen.weight)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:

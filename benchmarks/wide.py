@@ -59,11 +59,13 @@ def _measure_all(
 
         worker = restart()
         for name in names:
-            rounds = [options.rounds.get(side, CASES[name].rounds) for side in SIDES]
+            case = CASES[name]
+            defaults = {"fedpoint": case.longer * case.rounds, "plain": case.rounds}
+            rounds = [(defaults | options.rounds)[side] for side in SIDES]
             outcome: list[Measurement] | Exception = []
             try:
                 for side, count in zip(SIDES, rounds, strict=True):
-                    worker = restart() if CASES[name].cold else worker
+                    worker = restart() if case.cold else worker
                     outcome.append(worker.submit(_work, name, side, count, rounds[1], options).result())
             except Exception as error:
                 outcome, worker = error, restart()

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
+import fedpoint as fp
 from benchmarks.contenders.plain_conditions import Average, Link, cohorts, draw_noise
 from benchmarks.contenders.plain_steps import Batch, Network, local_rule
 from benchmarks.job import Job, Outcome, score, timed_rounds
@@ -64,7 +65,7 @@ def run(job: Job, rounds: int) -> Outcome:
     rule = local_rule(job.method, network)
     x, buffers = network.read(), [buffer.clone() for buffer in network.buffers]
     uplink, downlink = Link(job.uplink), Link(job.downlink, feedback=False)
-    held, models = x, {}
+    initial, held, models = x, {}, {}
     draws = cohorts(job.participation, len(clients.sizes))
     test = [part.to(job.device) for part in job.test]
     with tempfile.TemporaryDirectory() as folder:
@@ -74,12 +75,15 @@ def run(job: Job, rounds: int) -> Outcome:
             cohort = next(draws)
             total = sum(clients.sizes[client] for client in cohort)
             shares = {client: clients.sizes[client] / total for client in cohort}
-            held = models[round] = held + downlink.send(x - held) if job.downlink else x
-            rule.begin(held, buffers, shares, clients.one_batch)
+            models[round] = x
+            rule.begin(x, buffers, shares, clients.one_batch)
             average = Average(job.method.aggregate, x)
             mean_buffers = [torch.zeros_like(buffer) for buffer in buffers]
             for client, staleness in cohort.items():
                 start = models[round - staleness]
+                if job.downlink:
+                    earlier = held.get(client, initial)
+                    start = held[client] = earlier + downlink.send(start - earlier)
                 network.write(start, buffers)
                 rule.train(client, shares[client], clients.batches(client))
                 update = network.read().sub_(start)
@@ -90,7 +94,7 @@ def run(job: Job, rounds: int) -> Outcome:
                     torch._foreach_add_(mean_buffers, network.buffers, alpha=shares[client])
             rule.end()
             x, buffers = x + average.result(), mean_buffers
-            if not hasattr(job.participation, "delays"):
+            if not isinstance(job.participation, fp.Buffered):
                 models.clear()
             if job.eval_every and (round + 1) % job.eval_every == 0:
                 network.write(x, buffers)
