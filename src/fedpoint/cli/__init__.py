@@ -3,6 +3,7 @@
 Command files import PyTorch, pandas and the like inside their functions, so that `--help` answers at once.
 """
 
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -46,9 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except MemoryError:
-        return _fail("Out of memory. Use fewer rows, columns or trials.")
     except Exception as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error), re.I):
+            return _fail("Out of memory. Use less data, fewer trials or a smaller --batch-size.")
         # Usage errors are Click's classes or, in later versions of Typer, private copies of them.
         if hasattr(error, "format_message"):
             return _fail(error.format_message(), status=2)

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import fedpoint as fp
@@ -25,10 +26,14 @@ def method_name(text: str) -> str:
     return name
 
 
-def build_method(text: str, steps: StepOptions | None = None) -> Any:
+def build_method(
+    text: str, steps: StepOptions | None = None, suggested: Mapping[str, int] | None = None
+) -> Any:
+    """`suggested` replaces a local method's own defaults, and `steps` replace both."""
     title, settings = METHODS[method_name(text)], given(steps or StepOptions())
     recipe = getattr(fp, title)
     for setting in settings:
         if setting not in inspect.signature(recipe).parameters:
             raise InputError(f"{title} has no {flag(setting)}. Leave it out, or choose another --method.")
-    return recipe(**settings)
+    defaults = {} if method_name(text) in EXACT else dict(suggested or {})
+    return recipe(**defaults | settings)

@@ -1,5 +1,6 @@
 """fedpoint predict."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -45,6 +46,8 @@ def predict(
     else:
         if sys.stdout.isatty():
             frame = frame.map(output.printable, na_action="ignore").rename(columns=output.printable)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
         write_csv(frame, sys.stdout)
 
 

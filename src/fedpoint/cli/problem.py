@@ -42,6 +42,14 @@ class Problem:
     def convex(self) -> bool:
         return self.model_name in models.LINEAR
 
+    @property
+    def suggested_steps(self) -> dict[str, int]:
+        """The methods' own 18 steps of 32 rows see little of a large client, and an MLP can afford more."""
+        mean_rows = sum(len(y) for _, y in self.clients) / len(self.clients)
+        return (
+            {"local_steps": 50, "batch_size": 128} if self.model_name == "mlp" and mean_rows >= 2_000 else {}
+        )
+
     def describe(self, result: "fp.Result") -> None:
         """Put in the result's notes what the report and `predict` need."""
         result.notes |= self.notes | {"model": self.model_name}

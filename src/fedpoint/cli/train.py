@@ -73,7 +73,7 @@ def train(
             result = fp.simulate(
                 problem.model,
                 problem.clients,
-                build_method(name, steps),
+                build_method(name, steps, problem.suggested_steps),
                 rounds=rounds or (fp.tabular.ROUNDS if exact else _STOCHASTIC_ROUNDS),
                 loss=problem.loss,
                 test=problem.test,
@@ -91,13 +91,10 @@ def train(
             again = command if out else [*command, "--out", str(folder)]
             output.note(f"Interrupted. To continue: {shlex.join(again)}")
             raise typer.Exit(_INTERRUPTED) from None
-    if result.stopped == "diverged":
-        raise InputError(
-            f"The run diverged after {result.rounds} rounds. Its last good model is in {folder}. "
-            "Try a smaller --lr, in another folder."
-        )
     fields = _fields(result, problem, METHODS[name], folder)
     output.answer(as_json, fields, [*problem.lines, "", *_outcome(fields)])
+    if result.stopped == "diverged":
+        raise InputError(f"The run diverged, and {folder} has its last good model. Try a smaller --lr.")
 
 
 def _repeating(command: list[str]) -> list[str]:
@@ -134,7 +131,7 @@ def _outcome(fields: dict[str, Any]) -> list[str]:
     from fedpoint.report.words import upper_bound
 
     penalty = f" with l2 = {fields['l2']:.3g}" if fields["l2"] else ""
-    ending = "converged in" if fields["stopped"] == "converged" else "ran"
+    ending = {"converged": "converged in", "diverged": "diverged after"}.get(fields["stopped"], "ran")
     lines = [f"{fields['model']}{penalty}: {fields['method']} {ending} {fields['rounds']:,} rounds."]
     figures = [f"{name} {value:.4g}" for name, value in fields.get("metrics", {}).items()]
     if fields["test_accuracy"] is not None:

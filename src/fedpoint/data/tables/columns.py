@@ -27,9 +27,9 @@ CREATE MACRO with_point(x) AS coalesce(plain(x), plain(
 CREATE MACRO with_comma(x) AS CASE WHEN contains(x, '.')
     THEN with_point(translate(x, ',.', '.,')) ELSE with_point(replace(x, ',', '.')) END;
 CREATE MACRO with_unit(x) AS regexp_full_match(bare(x),
-    '\p{Sc} ?-?[\d.,]+|-?[\d.,]+ ?(%|\p{Sc}|°?\pL{1,4}(/\pL+)?)');
+    '\p{Sc} ?-?[\d.,]+|-?[\d.,]+ ?(%|\p{Sc}|[°µ]?[a-zA-Z]{1,4}(/[a-zA-Z]+)?)');
 CREATE MACRO like_date(x) AS regexp_matches(bare(x),
-    '^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ]\pL{3,9}[- ]\d{2,4}|\pL{3,9} \d\d?, \d{4})([ T]\d|$)');
+    '^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][a-zA-Z]{3,9}[- ]\d{2,4}|[a-zA-Z]{3,9} \d\d?, \d{4})([ T]\d|$)');
 CREATE MACRO year_first(x) AS CASE WHEN regexp_matches(bare(x), '^\d{4}[-/.]')
     THEN try_cast(regexp_replace(bare(x), '^(\d+)[/.](\d+)[/.]', '\1-\2-') AS TIMESTAMPTZ) END;
 """  # noqa: RUF001
@@ -67,6 +67,8 @@ class ColumnReader:
                 )
                 continue
             codes = self._list_texts(index)
+            if kind == "any" and not self.cells.fetch("FROM texts WHERE x GLOB '*[0-9]*' LIMIT 1"):
+                kind = "category"
             if kind in ("any", "number"):
                 self._refuse_partial_numbers(index, always=kind == "number")
             if kind == "date" or (kind == "any" and self._mostly_dates()):

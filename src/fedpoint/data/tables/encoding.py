@@ -73,7 +73,7 @@ def merge(summaries: Mapping[str, Summary], options: TableOptions) -> Encoding:
         columns.append(_encode_column(pooled, rows))
         mixed_case += [pooled["name"]] * pooled["mixed_case"]
     rules = [f"Left out, since {reason}: {listed(names, 20)}." for reason, names in left_out.items()]
-    if options.group and left_out:
+    if options.group and any(reason.startswith("no site") for reason in left_out):
         rules.append(f"Towards {limits.FEW_ROWS} rows, all the rows of one group count once.")
     if not columns:
         raise InputError(" ".join(["No column is left to learn from.", *rules]))
