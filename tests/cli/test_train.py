@@ -122,7 +122,10 @@ def test_models_for_images(quick, model, name):
 
 
 def test_a_network_on_a_regression_table_predicts_from_its_folder(quick):
-    run_json("train", "visits.csv", "--target", "age", "--model", "mlp", "--rounds", 3, "--out", "run")
+    printed = run(
+        "train", "visits.csv", "--target", "age", "--model", "mlp", "--rounds", 3, "--out", "run"
+    ).out
+    assert "Test R squared" in printed
     predicted = run_json("predict", "run", "visits.csv")["columns"]["prediction"]
     assert np.corrcoef(predicted, visits()["age"])[0, 1] > 0.5
 

@@ -107,7 +107,7 @@ def _repeating(command: list[str]) -> list[str]:
 
 
 def _fields(result: "fp.Result", problem: "Problem", method: str, folder: Path) -> dict[str, Any]:
-    last = result.history[result.history["trial"] == 0].iloc[-1]
+    last = result.history[result.history["trial"] == 0].iloc[-1].dropna()
     table = result.notes.get("table", {})
     fields = {
         "rounds": int(last["round"]),

@@ -29,7 +29,8 @@ CREATE MACRO with_comma(x) AS CASE WHEN contains(x, '.')
 CREATE MACRO with_unit(x) AS regexp_full_match(bare(x),
     '\p{Sc} ?-?[\d.,]+|-?[\d.,]+ ?(%|\p{Sc}|[°µ]?[a-zA-Z]{1,4}(/[a-zA-Z]+)?)');
 CREATE MACRO like_date(x) AS regexp_matches(bare(x),
-    '^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][a-zA-Z]{3,9}[- ]\d{2,4}|[a-zA-Z]{3,9} \d\d?, \d{4})([ T]\d|$)');
+    '^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][a-zA-Z]{3,9}[- ]\d{2,4}|[a-zA-Z]{3,9} \d\d?, \d{4})'
+    || '([ T]\d|$)');
 CREATE MACRO year_first(x) AS CASE WHEN regexp_matches(bare(x), '^\d{4}[-/.]')
     THEN try_cast(regexp_replace(bare(x), '^(\d+)[/.](\d+)[/.]', '\1-\2-') AS TIMESTAMPTZ) END;
 """  # noqa: RUF001
