@@ -69,10 +69,13 @@ def test_bytes_of_each_method_and_that_only_the_model_is_compressed(method, down
     assert (last.bytes_down, last.bytes_up) == (plain.bytes_down - saved, plain.bytes_up - saved)
 
 
-def test_the_first_statistic_of_savic_is_one_more_vector_up():
-    history = logistic(fp.SAVIC(), rounds=2).history
-    assert (history.bytes_up / (4 * 160)).tolist() == [0, 4, 3]
-    assert (history.bytes_down / (4 * 160)).tolist() == [0, 3, 3]
+@pytest.mark.parametrize(
+    ("method", "down", "up"), [(fp.SAVIC(), 3, 3), (fp.Auto(), 3, 2), (fp.LBFGS(), 1, 1)]
+)
+def test_a_first_scaling_is_one_more_vector_up(method, down, up):
+    history = logistic(method, rounds=2).history
+    assert (history.bytes_up / (4 * 160)).tolist() == [0, up + 1, up]
+    assert (history.bytes_down / (4 * 160)).tolist() == [0, down, down]
 
 
 @pytest.mark.parametrize(
@@ -198,6 +201,8 @@ def test_clipping_converges_on_gradients_with_cauchy_noise(clip):
     [
         (lambda: logistic(fp.SAVIC.paper(), rounds=1, participation=fp.Buffered(2)), "extra exchange"),
         (lambda: fp.SAVIC(scaling="oasis", gradient=fp.ZerothOrder()), "Hessian-vector"),
+        (lambda: logistic(fp.LBFGS(), rounds=1, uplink=fp.Quantize()), "compression would spoil"),
+        (lambda: logistic(fp.Auto(), rounds=1, participation=fp.Buffered(2)), "same point"),
         (lambda: fp.FedVARP(aggregate=fp.Median()), "running mean"),
         (lambda: logistic(fp.FedAvg(), rounds=1, participation=fp.Cohort(5)), "population has 4"),
         (lambda: logistic(fp.FedAvg(), rounds=2, participation=fp.Trace([[1] * 4])), "records 1 rounds"),

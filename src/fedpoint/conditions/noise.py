@@ -42,7 +42,9 @@ class Noise(ABC):
 
     def sample(self, keys: Keys, size: int, round: int, like: Tensor) -> Tensor:
         """`[N, size]` errors, a row for each key, with the dtype and device of `like`."""
-        scale = self.scale_at(round)
+        return self.sample_at_scale(keys, size, self.scale_at(round), like)
+
+    def sample_at_scale(self, keys: Keys, size: int, scale: float, like: Tensor) -> Tensor:
         if scale == 0:
             return like.new_zeros(len(keys), size)
         # In half precision a uniform number could round to 0 or 1, whose quantiles are infinite.

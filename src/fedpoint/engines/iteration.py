@@ -1,8 +1,7 @@
 """Run a stochastic operator: random block updates with additive errors, in all trials at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +19,8 @@ from fedpoint.operators.operator import finite_floats, fitted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_ENTRIES_DRAWN_AHEAD = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ def iterate(
 
     x = start.expand(trials, *start.shape).clone(memory_format=torch.contiguous_format)
     lengths = x.new_empty(2, steps + 1, trials, dtype=torch.promote_types(x.dtype, torch.float32))
-    update = partial(_update, x, participation, noise, seed, np.arange(trials))
+    draws = _draws(x, participation, noise, seed, steps)
     current, target = operator_at(0), None if fixed_point_at is None else fixed_point_at(0)
     for step in range(steps + 1):
         image = current.batched(x)
@@ -95,7 +96,9 @@ def iterate(
             _measure(x - target, lengths[1, step])
         if step == steps:
             break
-        update(step, image)
+        trial, block, errors = next(draws)
+        values = image.flatten(0, 1).index_select(0, block.add(trial, alpha=len(start)))
+        update_blocks(x, trial, block, values if errors is None else values.add_(errors))
         if step and fixed_point_at is not None:
             target = fixed_point_at(step)
         if step + 1 < steps:
@@ -114,24 +117,31 @@ def iterate(
     return Iteration(x, _history(lengths, with_distance=target is not None), setting)
 
 
-def _update(
-    x: Tensor,
-    participation: Participation,
-    noise: Noise | None,
-    seed: int,
-    trials: streams.Indices,
-    step: int,
-    image: Tensor,
-) -> None:
-    blocks = x.shape[1]
-    trial, block, _ = participation.draw(seed, trials, step, blocks, {})
-    if len(trial) == 0:
-        return
-    values = image.flatten(0, 1).index_select(0, torch.from_numpy(trial * blocks + block).to(x.device))
-    if noise is not None:
-        keys = streams.keys(seed, "noise", trial, step, block)
-        values += noise.sample(keys, values.numel() // len(trial), step, x).view_as(values)
-    update_blocks(x, torch.from_numpy(trial).to(x.device), torch.from_numpy(block).to(x.device), values)
+def _draws(
+    x: Tensor, participation: Participation, noise: Noise | None, seed: int, steps: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """For each step, the trial and block of each update, and its error.
+
+    None of this depends on the state, so small problems draw many steps in one call.
+    """
+    trials, blocks, size = np.arange(len(x)), x.shape[1], x[0, 0].numel()
+    span = max(1, _ENTRIES_DRAWN_AHEAD // x.numel())
+    for first in range(0, steps, span):
+        ahead = range(first, min(first + span, steps))
+        cohorts = [participation.draw(seed, trials, step, blocks, {}) for step in ahead]
+        counts = [len(cohort.trial) for cohort in cohorts]
+        pairs = torch.from_numpy(np.concatenate([cohort[:2] for cohort in cohorts], axis=1)).to(x.device)
+        errors: Sequence[Tensor | None] = [None] * len(ahead)
+        if noise is not None:
+            keys = np.concatenate(
+                [
+                    streams.keys(seed, "noise", at.trial, step, at.client)
+                    for step, at in zip(ahead, cohorts, strict=True)
+                ]
+            )
+            drawn = noise.sample_at_scale(keys, size, 1.0, x).view(len(keys), *x.shape[2:]).split(counts)
+            errors = [each.mul_(noise.scale_at(step)) for step, each in zip(ahead, drawn, strict=True)]
+        yield from zip(pairs[0].split(counts), pairs[1].split(counts), errors, strict=True)
 
 
 def _measure(differences: Tensor, out: Tensor) -> None:

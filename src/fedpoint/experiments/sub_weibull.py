@@ -130,7 +130,8 @@ class Experiment:
     def _beside(self, paper: tuple[float, ...], error: float, result: fp.Result) -> dict[str, float]:
         weights = _weights(result)
         train, test = (100 * np.mean((weights @ x.T > 0) == y) for x, y in (self.train, self.test))
-        ours, figures = {"error": error, "train_accuracy": train, "test_accuracy": test}, {}
+        ours = {"error": error, "train_accuracy": train, "test_accuracy": test}
+        figures: dict[str, float] = {}
         for (name, value), printed in zip(ours.items(), paper, strict=True):
             figures |= {name: value, f"paper_{name}": printed}
         return figures
@@ -158,10 +159,9 @@ def plot(asynchrony: Table, additive_errors: Table, stochastic_gradients: Table)
         axes[key].set(title=name, xlabel=", ".join(labels).replace("_", " "), ylabel=y)
     axes["d"].set_yscale("log")
     axes["e"].plot(ticks, stochastic_gradients.rows["unbiased_error"], "s", label="fedpoint, unbiased batch")
-    for key, ax in axes.items():
-        ax.legend(
-            frameon=False, fontsize="small", **({"loc": "lower right", "ncols": 3} if key == "b" else {})
-        )
+    for ax in axes.values():
+        ax.legend(frameon=False, fontsize="small")
+    axes["b"].legend(frameon=False, fontsize="small", loc="lower right", ncols=3)
     return figure
 
 
