@@ -13,6 +13,7 @@ from torch import Tensor
 from fedpoint.methods.protocol import State
 
 CPU = torch.device("cpu")
+_SHORT_TEXT = 376
 
 
 class LostRank(RuntimeError):
@@ -90,12 +91,25 @@ class Team:
     def gather_bytes(self, payload: Tensor) -> list[Tensor]:
         """Every rank's row of bytes. Their lengths may differ."""
         lengths = self.stack(torch.tensor([len(payload)]))[:, 0].tolist()
+        return self._gather_rows(payload, lengths)
+
+    def _gather_rows(self, payload: Tensor, lengths: list[int]) -> list[Tensor]:
         padded = torch.nn.functional.pad(payload, (0, max(*lengths, 1) - len(payload)))
         return [row[:length] for row, length in zip(self.stack(padded), lengths, strict=True)]
 
     def gather_json(self, value: Any) -> list[Any]:
-        rows = self.gather_bytes(_as_tensor(json.dumps(value).encode()))
-        return [json.loads(row.numpy().tobytes()) for row in rows]
+        """Every rank's value. Short ones take a single collective, which also says how long the rest is."""
+        text = json.dumps(value, separators=(",", ":")).encode()
+        first = len(text).to_bytes(8) + text[:_SHORT_TEXT].ljust(_SHORT_TEXT)
+        rows = [row.tobytes() for row in self.stack(_as_tensor(first)).numpy()]
+        texts, left = (
+            [row[8:] for row in rows],
+            [max(0, int.from_bytes(row[:8]) - _SHORT_TEXT) for row in rows],
+        )
+        if any(left):
+            rests = self._gather_rows(_as_tensor(text)[_SHORT_TEXT:], left)
+            texts = [start + rest.numpy().tobytes() for start, rest in zip(texts, rests, strict=True)]
+        return [json.loads(text) for text in texts]
 
     def broadcast_state(self, state: State) -> State:
         """Rank 0's tensors, on the CPU. The other ranks need not know their names or shapes."""

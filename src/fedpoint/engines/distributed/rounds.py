@@ -1,0 +1,244 @@
+"""One rank's way through the rounds: its local steps, and the meetings at which ranks synchronize."""
+
+import math
+import warnings
+from collections.abc import Callable
+from enum import IntEnum
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedpoint.engines.distributed.batches import Loop, LoopBatch, LoopClient
+from fedpoint.engines.distributed.exchange import Heard, Wire
+from fedpoint.errors import InputError
+from fedpoint.methods.local import LocalMethod
+from fedpoint.methods.numbers import Number
+from fedpoint.methods.part import Work
+from fedpoint.methods.protocol import Exchange, State, Summary
+
+_COUNTS = ("round", "steps", "position", "taken", "prepared", "new_start")
+
+
+class Business(IntEnum):
+    """What a rank comes to a meeting for. One that is out of data takes part in whatever the others do."""
+
+    FINISH = 0
+    MEASURE = 1
+    SYNCHRONIZE = 2
+    SAVE = 3
+
+
+class Meeting(NamedTuple):
+    business: Business
+    begun: bool
+    """Whether any rank has begun the round."""
+    new_start: bool
+    """Whether any rank's weights changed between construction and its first step."""
+    moved: list[str]
+    """The buffers that have changed on any rank."""
+
+
+class Rounds:
+    """Every rank holds the server's state, and updates it from the same sums."""
+
+    def __init__(self, method: LocalMethod, loop: Loop, wire: Wire) -> None:
+        self.loop, self.wire, self.flat, self.buffers = loop, wire, loop.flat, loop.buffers
+        self.use(method)
+        self.round = self.steps = 0
+        self.position = self.taken = 0
+        """The round's calls of `step`, and those that were not skipped."""
+        self.prepared = 0
+        """How many of the exchanges before the round's steps are done."""
+        self.new_start = False
+        self.work: Work | None = None
+        self.dropped: list[tuple[int, int]] = []
+        self.diverged = False
+        self.save: Callable[[], None] | None = None
+        """This rank's part in a checkpoint."""
+        self._start()
+        self._plan()
+
+    def use(self, method: LocalMethod) -> None:
+        self.method, self._take_step = method, method.stepper()
+
+    def _start(self) -> None:
+        x = self.flat.y.clone()
+        self.server = self.method.server_state(x)
+        self.client = self.method.client_state(x) | self.wire.links.client_state(x)
+
+    def _plan(self) -> None:
+        self._sampling = self.method.sampling(self.round)
+        *self._preludes, self._training = self.method.exchanges(self.server, self.round)
+
+    def _notice_new_start(self) -> None:
+        """Weights loaded after construction are a start, not an update for the server's step to amplify."""
+        if self.round == self.steps == 0 and not torch.equal(self.flat.y, self.server["x"]):
+            self._start()
+            self.new_start = True
+
+    def _begin(self) -> Work:
+        state = {name: entry.clone() for name, entry in self.client.items()}
+        return self.method.begin(self.method.send(self._training.name, self.server), state, self.flat.y)
+
+    def step(self, rate: Number, skip: bool) -> None:
+        """A skipped step still counts towards the round, so that all ranks synchronize in the same call."""
+        self.flat.read()
+        self._notice_new_start()
+        while self.prepared < len(self._preludes):
+            reply = None if skip else self._measurement()
+            self.meet(Business.MEASURE)
+            if not self._measure(reply):
+                skip = True
+                break
+        if not skip:
+            if self.work is None:
+                self.work = self._begin()
+            batch = LoopBatch(self.loop, *self._place, self._sampling.purpose, self.taken)
+            self._take_step(self.work, batch, self.taken + 1, rate)
+            self.flat.write()
+            self.taken += 1
+        self.steps += 1
+        self.position += 1
+        if self.position >= self._sampling.steps_for(1):
+            self._synchronize(self.meet(Business.SYNCHRONIZE))
+
+    def finish(self) -> None:
+        self.flat.read()
+        self._notice_new_start()
+        while True:
+            meeting = self.meet(Business.FINISH)
+            business = meeting.business
+            if business == Business.MEASURE:
+                self._measure(None)
+            elif business == Business.SAVE:
+                if self.save is None:
+                    raise InputError("Another rank saves a checkpoint. Open it on every rank.")
+                self.save()
+            elif business == Business.SYNCHRONIZE or meeting.begun or meeting.new_start:
+                self._synchronize(meeting)
+            else:
+                self.buffers.settle(meeting.moved, {})
+                self.flat.move_to(self.server["x"])
+                return
+
+    @property
+    def _place(self) -> tuple[int, int, int]:
+        return self.wire.links.seed, self.round, self.wire.team.rank
+
+    def meet(self, business: Business) -> Meeting:
+        own = [business, self.round, self.position > 0, self.new_start, *self.buffers.moved()]
+        table = self.wire.team.stack(torch.tensor([int(entry) for entry in own]))
+        wishes, rounds = table.T[:2].tolist()
+        if len(set(wishes) - {Business.FINISH}) > 1 or len(set(rounds)) > 1:
+            doing = (
+                f"rank {rank} wants to {Business(wish).name.lower()} in round {round}"
+                for rank, (wish, round) in enumerate(zip(wishes, rounds, strict=True))
+            )
+            raise InputError(
+                f"The ranks are out of step: {', '.join(doing)}. Save and load on every rank at the same "
+                "step, and call finish() on a rank that has no more data."
+            )
+        begun, new_start, *moved = table[:, 2:].any(0).tolist()
+        return Meeting(Business(max(wishes)), begun, new_start, list(compress(self.buffers.names, moved)))
+
+    def _measurement(self) -> State:
+        exchange = self._preludes[self.prepared]
+        client = LoopClient(self.loop, *self._place, fresh=not exchange.setup)
+        return self.method.reply(
+            exchange.name, self.method.send(exchange.name, self.server), dict(self.client), client
+        )
+
+    def _measure(self, reply: State | None) -> bool:
+        """If no rank has a usable answer, as when all gradients overflow, the next step asks again."""
+        heard = self._hold(self._preludes[self.prepared], reply, {})
+        self.prepared += bool(heard.used)
+        return bool(heard.used)
+
+    def _synchronize(self, meeting: Meeting) -> None:
+        y, moved, reply = self.flat.y, meeting.moved, None
+        state = dict(self.client)
+        if self.work is not None:
+            # On a copy, so that a lost rank leaves the model with its weights.
+            reply = self.method.finish(self.work | {"y": y.clone()}, state, y.new_full((1,), self.taken))
+            reply |= self.buffers.reply(moved)
+        if meeting.new_start:
+            self.server["x"] = self.wire.team.broadcast(self.server["x"])
+        heard = self._hold(self._training, reply, state)
+        if self.wire.team.rank in heard.used:
+            self.client = state
+        self.buffers.settle(moved, heard.mean)
+        self.flat.move_to(self.server["x"])
+        self.work, self.new_start = None, False
+        self.position = self.taken = self.prepared = 0
+        self.round += 1
+        self._plan()
+
+    def _hold(self, exchange: Exchange, reply: State | None, state: State) -> Heard:
+        heard, round = self.wire.exchange(exchange, reply, state, self.round), self.round + 1
+        if heard.used:
+            summary = Summary(heard.mean, self.flat.y.new_full((1, 1), heard.share), self.round)
+            server = self.server | self.method.update(exchange.name, self.server, summary)
+            if math.isfinite(server["x"].sum()) or server["x"].isfinite().all():
+                self.server = server
+            else:
+                heard = Heard({}, 0.0, [], sorted(heard.used + heard.dropped))
+        self.diverged = bool(heard.dropped) and not heard.used
+        recent = self.dropped[-len(self.wire.weights) :]
+        if new := [rank for rank in heard.dropped if (round, rank) not in recent]:
+            self.dropped += [(round, rank) for rank in new]
+            outcome = "The model keeps its last good weights" if self.diverged else "The others went on"
+            warnings.warn(
+                f"Round {round} dropped rank {', '.join(map(str, new))}, whose values were not finite. "
+                f"{outcome}. If this recurs, lower lr or set clip.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return heard
+
+    def state_dict(self) -> dict[str, Any]:
+        self.flat.read()
+        work = {} if self.work is None else self.work
+        shared = {id(self.flat.y), *map(id, self.server.values())}
+        return {name: getattr(self, name) for name in _COUNTS} | {
+            "y": self.flat.y,
+            "server": dict(self.server),
+            "client": dict(self.client),
+            "work": {name: entry for name, entry in work.items() if id(entry) not in shared},
+            "buffers": dict(self.buffers.agreed),
+            "dropped": [list(drop) for drop in self.dropped],
+            "bytes_up": self.wire.bytes_up,
+        }
+
+    def check(self, state: dict[str, Any]) -> None:
+        for part, own in {
+            "server": self.server,
+            "client": self.client,
+            "buffers": self.buffers.agreed,
+        }.items():
+            if _shapes(state[part]) != _shapes(own):
+                raise InputError(
+                    f"The saved state is for another model, method or uplink: it holds "
+                    f"{_shapes(state[part])}, where this optimizer holds {_shapes(own)}."
+                )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.server, self.client = _like(self.server, state["server"]), _like(self.client, state["client"])
+        self.buffers.agreed = _like(self.buffers.agreed, state["buffers"])
+        vars(self).update({name: state[name] for name in _COUNTS})
+        self.dropped, self.wire.bytes_up = [(r, rank) for r, rank in state["dropped"]], state["bytes_up"]
+        self.flat.move_to(state["y"])
+        self._plan()
+        self.work = self._begin() if self.taken else None
+        for name, entry in state["work"].items():
+            assert self.work is not None
+            self.work[name] = entry.to(self.flat.y.device, copy=True) if isinstance(entry, Tensor) else entry
+
+
+def _shapes(entries: State) -> dict[str, list[int]]:
+    return {name: list(entries[name].shape) for name in sorted(entries)}
+
+
+def _like(own: State, saved: State) -> State:
+    return {name: saved[name].to(entry, copy=True) for name, entry in own.items()}
