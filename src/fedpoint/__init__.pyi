@@ -1,3 +1,4 @@
+from . import flower as flower
 from . import methods as methods
 from . import operators as operators
 from . import tabular as tabular
@@ -59,3 +60,5 @@ from .theory.planning import plan as plan
 from .theory.subweibull import SubWeibull as SubWeibull
 
 __version__: str
+from .theory.step_search import Unreachable as Unreachable
+from .diagnostics import gradient_noise as gradient_noise

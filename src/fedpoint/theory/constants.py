@@ -36,6 +36,7 @@ class Constants:
         self.optimum_error = float(finish_certificate(pieces, self.mu, clients=1)[0])
         self.gradient_rounding = float(pieces[0, -2])
         self.gradients: Array = problem.client_gradients(optimum).cpu().numpy()[self.present]
+        self.gradient_norms: Array = np.linalg.norm(self.gradients, axis=1)
         self._batch_spreads: dict[int, Array] = {}
 
     @cached_property

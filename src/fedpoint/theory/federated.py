@@ -16,7 +16,7 @@ from fedpoint.methods.numbers import rate_at
 from fedpoint.methods.protocol import Method
 from fedpoint.methods.savic import SAVIC
 from fedpoint.models.problem import ConvexProblem
-from fedpoint.theory.bounds.arguments import check_delta
+from fedpoint.theory.bounds.arguments import Array, check_delta
 from fedpoint.theory.constants import Constants
 from fedpoint.theory.fedgd import Analysis
 from fedpoint.theory.frames import Conditions
@@ -68,11 +68,7 @@ def guarantee(setup: Setup, delta: float) -> pd.DataFrame:
             raise NoGuarantee(
                 f"The proofs need unbiased gradients, which {name}= does not give. Leave it out."
             )
-    if not setup.exact_arithmetic:
-        raise NoGuarantee("The bounds allow for float64's rounding only. Keep the model in float64.")
-    start = setup.start.detach().double().cpu().numpy()
-    if not np.isfinite(start).all():
-        raise NoGuarantee("The proofs need a finite start, but the model holds NaN or infinity.")
+    start = checked_start(setup.start, setup.exact_arithmetic)
     conditions = Conditions(setup.participation, setup.uplink, setup.downlink, setup.noise)
     if isinstance(method, FedGD):
         stages = _stages(setup, setup.problem_at, method)
@@ -85,11 +81,20 @@ def guarantee(setup: Setup, delta: float) -> pd.DataFrame:
     return SavicAnalysis(method, constants, conditions, start, setup.identical).frame(setup.rounds, delta)
 
 
+def checked_start(models: Tensor, exact_arithmetic: bool) -> Array:
+    if not exact_arithmetic:
+        raise NoGuarantee("The bounds allow for float64's rounding only. Keep the model in float64.")
+    start = models.detach().double().cpu().numpy()
+    if not np.isfinite(start).all():
+        raise NoGuarantee("The proofs need a finite start, but the model holds NaN or infinity.")
+    return start
+
+
 def _stages(
     setup: Setup, problem_at: Callable[[int], ConvexProblem], method: FedGD
 ) -> Iterator[tuple[Constants, float]]:
     assert method.lr is not None
-    constants = first = Constants(problem_at(0))
+    constants = Constants(problem_at(0))
     for round in range(max(setup.rounds, 1) if setup.drifting or callable(method.lr) else 1):
         if setup.drifting and round:
             constants = Constants(problem_at(round), near=constants.optimum)
@@ -97,10 +102,3 @@ def _stages(
         if lr == 0:
             raise NoGuarantee(f"The proofs need a step above 0, but lr is 0 in round {round}.")
         yield constants, lr
-    if setup.drifting:
-        was, again = first.problem.pooled, problem_at(0).pooled
-        if not (was.x.equal(again.x) and was.encoded.equal(again.encoded)):
-            raise NoGuarantee(
-                "The guarantee asks for each round's data again, but the clients function gave other data "
-                "for round 0 the second time. Make it depend on the round alone: seed it with the round."
-            )

@@ -84,6 +84,11 @@ class Analysis:
             measured.append(self._stage(stage, previous))
             previous = stage
         self.stages = _Stage(*map(np.array, zip(*measured, strict=True)))
+        if max(self.stages.stacked_gain.max(), self.stages.server_gain.max()) >= 1:
+            raise NoGuarantee(
+                "The proofs need a contraction, but the step times l2 is too small for float64 to show one. "
+                "Raise l2, or scale the features alike so that a larger step is allowed."
+            )
         size = self.first.problem.size
         self.bias, self.spread = sent_errors(
             self.stages.batch_spread,
@@ -176,7 +181,7 @@ class Analysis:
 
     def _averaging(self) -> Route:
         first = self.first
-        scatter = self.lr * np.sqrt(np.mean(np.sum(first.gradients**2, 1))) + 2 * first.optimum_error
+        scatter = self.lr * np.sqrt(np.mean(first.gradient_norms**2)) + 2 * first.optimum_error
         recursion = bounds.server_recursion(
             clients=len(self.p),
             p=self.p[0],
@@ -193,16 +198,19 @@ class Analysis:
         )
 
     def _stage(self, stage: tuple[Constants, float], previous: tuple[Constants, float]) -> tuple[object, ...]:
-        (constants, lr), (before, _) = stage, previous
+        (constants, lr), (before, earlier_lr) = stage, previous
         shares, first = constants.problem.weights, self.first.problem.weights
         if shares.shape != first.shape or not np.allclose(shares, first, rtol=4 * EPSILON, atol=0):
             raise NoGuarantee(
                 "The proofs need each client to keep its weight, but their sizes change between rounds. "
                 'Keep their sizes fixed, or give every client rows and use weights="equal".'
             )
-        gains, blocks = self._gains(constants, lr), _fixed_blocks(*stage)
+        gains = self._gains(constants, lr)
         doubt = 0.0 if stage == previous else constants.optimum_error + before.optimum_error
-        drifts = np.linalg.norm(blocks - _fixed_blocks(*previous), axis=1) + doubt
+        if constants is before:
+            drifts = abs(lr - earlier_lr) * constants.gradient_norms + doubt
+        else:
+            drifts = np.linalg.norm(_fixed_blocks(*stage) - _fixed_blocks(*previous), axis=1) + doubt
         return (
             self._worst(gains.clients),
             gains.stacked,
@@ -213,7 +221,7 @@ class Analysis:
             np.linalg.norm(constants.optimum - before.optimum) + doubt,
             constants.optimum_error,
             lr * constants.gradient_rounding,
-            np.linalg.norm(blocks, axis=1).max(),
+            np.linalg.norm(constants.optimum) + lr * constants.gradient_norms.max(),
         )
 
     @staticmethod

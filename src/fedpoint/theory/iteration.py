@@ -61,9 +61,14 @@ def guarantee(
         raise NoGuarantee("The operator changes with the step, so the proof needs drift= or fixed_point=.")
     moving = changing or (fixed_point_at is not None and not _stays(fixed_point_at, horizon))
     fixed = track(operator_at, x0, horizon if moving else 1, fixed_point_at, drift)
-    common = {"p": p.min() if len(p) == 1 else p, "start": fixed.start, "steps": horizon}
     rms = bounds.contraction_rms(
-        zeta=zeta, bias=bias[:, 0, 0], spread=spread[:, 0, 0], drift=fixed.drifts, **common
+        zeta=zeta,
+        p=p,
+        start=fixed.start,
+        bias=bias[:, 0, 0],
+        spread=spread[:, 0, 0],
+        drift=fixed.drifts,
+        steps=horizon,
     )
     curves = [Curve.from_moments("B2", rms, delta)]
     if len(p) == 1 or p.min() == 1:
@@ -81,7 +86,9 @@ def guarantee(
     elif (gain := _largest_gains(operator_at, len(zeta), len(p))) is not None:
         curves.append(Curve.from_moments("B3", _by_blocks(gain, p, fixed, noise, x0, horizon), delta))
     if len(p) == 1 and not moving and not bias.any() and not spread.any():
-        counted = bounds.one_block_quantile(zeta=zeta[0], delta=delta, **common)
+        counted = bounds.one_block_quantile(
+            zeta=zeta[0], p=p[0], start=fixed.start, steps=horizon, delta=delta
+        )
         curves.append(Curve("Proposition 5", np.full(horizon + 1, np.inf), counted))
     memory = np.minimum(np.arange(1, horizon + 2), 1 / (1 - zeta.max())) * np.sqrt(p.max() / p.min())
     allowance = relative_rounding(x0) * (fixed.size + np.maximum.accumulate(rms)) * memory

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedpoint.errors import InputError, check_number
 
-_FEWEST_SAMPLES = 20
+FEWEST_SAMPLES = 20
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ class SubWeibull:
         """
         sizes = np.sort(np.abs(np.asarray(samples, float)), axis=None)[::-1]
         count = len(sizes)
-        if count < _FEWEST_SAMPLES or not np.isfinite(sizes).all():
-            raise InputError(f"SubWeibull.fit needs at least {_FEWEST_SAMPLES} samples, all of them finite.")
+        if count < FEWEST_SAMPLES or not np.isfinite(sizes).all():
+            raise InputError(f"SubWeibull.fit needs at least {FEWEST_SAMPLES} samples, all of them finite.")
         top = math.ceil(2 * math.sqrt(count))
         if sizes[top] == 0:
             raise InputError(f"SubWeibull.fit needs more than {top} of these {count} samples to be nonzero.")
