@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from fedpoint.cli import output
+from fedpoint.cli import output, reproduce_savic
 
 app = typer.Typer(help="Rerun a paper's experiments, and compare with its figures.")
+app.command()(reproduce_savic.savic)
 
 
 @app.command("sub-weibull")
