@@ -17,7 +17,7 @@ class Workload(NamedTuple):
     build: Callable[[Images], Job]
     device: str
     rounds: dict[str, int]
-    """The contenders and their rounds. Slow ones run fewer, since their rounds all take the same time."""
+    """The contenders and their rounds. fedpoint needs many, since only a long job is compiled."""
     band: Band = Band()
 
     def job(self, images: Images, **settings: Any) -> Job:
@@ -76,8 +76,8 @@ def resnet(images: Images) -> Job:
 
 WORKLOADS = {
     "convex": Workload(convex, "cpu", {"fedpoint": 1000, "numpy": 1000, "tvopt": 20}),
-    "tabular": Workload(tabular, "cpu", {"fedpoint": 5000, "plain": 50, "pfl": 50, "fedjax": 50}),
-    "mlp": Workload(mlp, "cpu", {"fedpoint": 1000, "plain": 50, "pfl": 50, "fedjax": 50}),
+    "tabular": Workload(tabular, "cpu", {"fedpoint": 60_000, "plain": 50, "pfl": 50, "fedjax": 50}),
+    "mlp": Workload(mlp, "cpu", {"fedpoint": 4000, "plain": 50, "pfl": 50, "fedjax": 50}),
     "cnn": Workload(cnn, "cpu", {"fedpoint": 30, "fedpoint-bf16": 30, "plain": 8, "pfl": 8}),
     "cifar-cnn": Workload(
         cifar_cnn, "cuda", {"fedpoint": 1500, "fedpoint-bf16": 1500, "plain": 12, "pfl": 12}
