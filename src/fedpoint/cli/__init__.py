@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from fedpoint import __version__
-from fedpoint.cli import output, plan, predict, report, reproduce, train
+from fedpoint.cli import compare, deploy, output, plan, predict, report, reproduce, train
 from fedpoint.errors import InputError, NoGuarantee
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
@@ -30,9 +30,11 @@ def _root(
 
 
 app.command()(train.train)
+app.command()(compare.compare)
 app.command()(plan.plan)
 app.command()(predict.predict)
 app.command()(report.report)
+app.add_typer(deploy.app, name="deploy")
 app.add_typer(reproduce.app, name="reproduce")
 
 
