@@ -1,33 +1,43 @@
 """Faster forms of common layers, put in place while a model is traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+Replacements = Mapping[Any, Callable[..., Tensor | None]]
+"""Functions to use in place of PyTorch's. Each returns None for a case that it leaves alone."""
+
+
+def _conv2d_channels_last(input: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
+    if input.ndim != 4:
+        return None
+    # With one channel `contiguous` would change nothing, and the kernel would not see the wish.
+    return torch.conv2d(input.to(memory_format=torch.channels_last), *arguments, **options)
+
+
+CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
+"""Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
+
 
 class FastLayers(TorchFunctionMode):
-    """Convolutions keep their channels last in memory, which is how both CPU and GPU kernels work."""
-
-    def __init__(self, stacked: bool) -> None:
+    def __init__(self, replacements: Replacements) -> None:
         super().__init__()
-        self.stacked, self.rearranged = stacked, False
+        self.replacements, self.rearranged = replacements, False
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is torch.conv2d and args and args[0].ndim == 4 and not self.stacked:
+        if function in self.replacements and (result := self.replacements[function](*args, **kwargs)) is not None:
             self.rearranged = True
-            return function(_channels_last(args[0]), *args[1:], **kwargs)
-        if function is Tensor.view and self.rearranged and args[1:] and not isinstance(args[1], torch.dtype):
-            # The model's own views count on the layout that it would have had.
-            return args[0].reshape(*args[1:], **kwargs)
-        return function(*args, **kwargs)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    # With one channel `contiguous` would change nothing, and the kernel would not see the wish.
-    return x.to(memory_format=torch.channels_last)
+            return result
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError:
+            # The model's own views count on the layout that its tensors would have had.
+            if function is Tensor.view and self.rearranged:
+                return args[0].reshape(*args[1:], **kwargs)
+            raise

@@ -27,6 +27,11 @@ class Layout:
             [tensor.detach().reshape(*leading, size).to(self.dtype) for tensor, size in pieces], -1
         )
 
+    def new_rows(self, count: int, device: torch.device) -> Tensor:
+        """Room for `[count, size]`. Long rows start on cache lines, which lets kernels load whole vectors."""
+        stride = self.size if self.size < 4096 else -(-self.size // 32) * 32
+        return torch.empty(count, stride, dtype=self.dtype, device=device)[:, : self.size]
+
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each tensor as a view of `flat[..., size]`, with its leading axes."""
         leading = flat.shape[:-1]

@@ -25,19 +25,26 @@ def _value(node: Any) -> Tensor:
     return node.meta["val"]
 
 
+def _drop_unused(graph: fx.Graph) -> None:
+    # BatchNorm updates its running statistics without declaring so.
+    graph.eliminate_dead_code(lambda node: node.is_impure() or "batch_norm" in str(node.target))
+
+
 def drop_idle_operations(graph: fx.Graph) -> None:
     """Remove what returns its input as it is, and what nothing uses."""
-    # A product with one is also a copy, which matters if something is later changed in place.
+    _drop_unused(graph)
     for node in list(graph.nodes):
         idle = node.target in (aten.detach.default, aten.alias.default)
         if node.target in _RESHAPES:
             idle = _value(node).shape == _value(node.args[0]).shape
+        elif node.target is aten.permute.default:
+            idle = list(node.args[1]) == list(range(_value(node).ndim))
         elif node.target is aten.mul.Scalar and node.args[1] == 1 and isinstance(node.args[1], int):
-            idle = all(user.target in (*_RESHAPES, "output") for user in node.users) and _only_read(node)
+            # A product with one is also a copy, which matters if something is later changed in place.
+            idle = _only_read(node)
         if idle:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-    graph.eliminate_dead_code(lambda node: node.is_impure() or "norm" in str(node.target))
 
 
 def _only_read(node: fx.Node) -> bool:
@@ -54,7 +61,7 @@ def defer_products(graph: fx.Graph) -> None:
     loss, *gradients = output.args[0]  # type: ignore[misc]
     with graph.inserting_before(output):
         output.args = ([loss, *(_factored(graph, gradient) for gradient in gradients)],)
-    graph.eliminate_dead_code(lambda node: node.is_impure() or "norm" in str(node.target))
+    _drop_unused(graph)
 
 
 def _factored(graph: fx.Graph, gradient: Any) -> Any:

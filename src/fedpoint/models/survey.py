@@ -1,5 +1,6 @@
 """What a few trial calls show about an objective, before any training."""
 
+import copy
 import random
 import warnings
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from fedpoint.models.objective import Objective, switched_off
 
 # Beyond this a step is bound by arithmetic, and a trial with two lanes might not fit in memory.
 _LARGEST_STACKABLE_BYTES = 2**31
+_TRIAL_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Survey:
     python_state: bool = False
     """Whether a call changes Python objects, which a replay of its tensor operations would miss."""
     obstacle: str | None = None
-    """Why lanes cannot be stacked, nor the operations traced."""
+    """Why lanes cannot be stacked."""
+    traceable: bool = True
+    """Whether every call runs the same tensor operations, whatever the data."""
     paddable: bool = False
     """Whether rows of weight zero can fill up a batch without changing the result."""
 
@@ -48,15 +52,19 @@ def survey(objective: Objective, leaves: list[Tensor]) -> Survey:
     moving = [name for name in all_buffers if name.rpartition(".")[0] in owners]
     objective.carry(moving)
 
+    traceable = False
     if python_state:
         obstacle: str | None = "the model changes Python state or draws from Python's generators as it runs"
     elif objective.recurrent:
         obstacle = "recurrent layers cannot be stacked"
-    elif row_bytes * len(leaves[0]) + 8 * objective.layout.size > _LARGEST_STACKABLE_BYTES:
+    elif row_bytes * _TRIAL_ROWS + 8 * objective.layout.size > _LARGEST_STACKABLE_BYTES:
         obstacle = "one client's step needs over 2 GB"
     else:
+        leaves = [leaf[:_TRIAL_ROWS] for leaf in leaves]
         obstacle = _stacking_obstacle(objective, leaves)
-    if obstacle is not None:
+        # vmap refuses whatever depends on the data, so it also vouches for a trace.
+        traceable = obstacle is None or (objective.autocast and _stacks_without_autocast(objective, leaves))
+    if not traceable:
         # Such a model may branch, so one call does not show all that can move.
         moving = all_buffers
         objective.carry(moving)
@@ -64,7 +72,7 @@ def survey(objective: Objective, leaves: list[Tensor]) -> Survey:
         obstacle is None and not moving and objective.separable and _rows_are_independent(objective, leaves)
     )
     convolutions = any(isinstance(part, _ConvNd) for part in module.modules())
-    return Survey(row_bytes, convolutions, moving, python_state, obstacle, paddable)
+    return Survey(row_bytes, convolutions, moving, python_state, obstacle, traceable, paddable)
 
 
 def _copies(objective: Objective) -> tuple[list[Tensor], list[Tensor]]:
@@ -141,6 +149,12 @@ def _stacking_obstacle(objective: Objective, leaves: list[Tensor]) -> str | None
     except Exception as error:
         return f"vmap cannot stack the model ({first_line(error)})"
     return None
+
+
+def _stacks_without_autocast(objective: Objective, leaves: list[Tensor]) -> bool:
+    exact = copy.copy(objective)
+    exact.autocast = False
+    return _stacking_obstacle(exact, leaves) is None
 
 
 @torch.no_grad()

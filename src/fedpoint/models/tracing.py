@@ -1,21 +1,23 @@
 """A gradient as a fixed list of tensor operations, which spares each step the cost of vmap and autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from fedpoint.models import rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
-from fedpoint.models.fast_layers import FastLayers
+from fedpoint.models.fast_layers import CHANNELS_LAST, FastLayers, Replacements
 from fedpoint.models.layout import Layout
 from fedpoint.models.survey import first_line
 
 Piece: TypeAlias = Any
 """A parameter's gradient: a tensor, or two matrices whose product it is."""
+Arguments: TypeAlias = tuple[Any, ...]
+"""The seed, parameters, buffers, leaves and perhaps row weights, as `loss_and_gradients` takes them."""
 
 _TRACED_WIDTHS = (2, 3)
 
@@ -34,77 +36,80 @@ def deposit(targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool) -> No
 
 
 class TracedGradient:
-    """`loss_and_gradients(function, *arguments)` for arguments of these shapes and, if stacked, any number of lanes."""
+    """`loss_and_gradients` for arguments of the example's shapes and, if they are stacked, any number of lanes."""
 
-    def __init__(
-        self, function: LossFunction, layout: Layout, arguments: tuple[Any, ...], stacked: bool
-    ) -> None:
-        self.stacked, self.compiled, self.failure = stacked, False, ""
-        device = arguments[0].device
-        # Tracing runs the model, and must not use up the dropout masks of the step that it interrupts.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            graphs = [
-                _trace(function, _example(layout, arguments, width))
-                for width in (_TRACED_WIDTHS if stacked else [None])
-            ]
-        self.module = rewrites.for_any_width(graphs, _TRACED_WIDTHS)
-        self._forward = rewrites.with_direct_calls(self.module).forward
+    def __init__(self, function: LossFunction, layout: Layout, example: Arguments) -> None:
+        self.compiled = self.kernels = False
+        self.failure = ""
         self._optimized: Any = None
+        seed = example[0]
+        # Tracing runs the model, and must not use up the dropout masks of the step that it interrupts.
+        with torch.random.fork_rng([seed.device] if seed.is_cuda else []):
+            if seed.ndim == 0:
+                traces = [_trace(function, _resized(layout, example, None), CHANNELS_LAST)]
+            else:
+                traces = self._trace_stacked(function, [_resized(layout, example, n) for n in _TRACED_WIDTHS])
+        self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
+        self._forward = rewrites.with_direct_calls(self.module).forward
 
-    def __call__(
-        self,
-        seed: Tensor,
-        parameters: list[Tensor],
-        buffers: list[Tensor],
-        leaves: list[Tensor],
-        *weights: Tensor,
-    ) -> Sequence[Piece]:
-        return self._forward(seed.numel(), seed, *parameters, *buffers, *leaves, *weights)
+    def _trace_stacked(self, function: LossFunction, examples: list[Arguments]) -> list[fx.GraphModule]:
+        if examples[0][0].is_cuda:
+            try:
+                from fedpoint.models.kernels import layers
 
-    def compiled_call(
-        self,
-        seed: Tensor,
-        parameters: list[Tensor],
-        buffers: list[Tensor],
-        leaves: list[Tensor],
-        *weights: Tensor,
-    ) -> Sequence[Piece]:
+                traces = [_trace(function, one, layers.REPLACEMENTS, layers.fuse_relus) for one in examples]
+                self.kernels = any(getattr(n.target, "namespace", "") == "fedpoint" for n in traces[0].graph.nodes)
+                return traces
+            except Exception as error:
+                self.failure = f"no Triton kernels ({first_line(error)})"
+        return [_trace(function, example, {}) for example in examples]
+
+    def __call__(self, *arguments: Any) -> Sequence[Piece]:
+        return _call(self._forward, *arguments)
+
+    def compiled_call(self, *arguments: Any) -> Sequence[Piece]:
         """The same through torch.compile, unless that has failed, as it does without a C++ compiler."""
         if not self.failure:
             try:
-                self._optimized = self._optimized or torch.compile(
-                    self.module.forward, dynamic=False, fullgraph=True
-                )
-                result = self._optimized(seed.numel(), seed, *parameters, *buffers, *leaves, *weights)
-                self.compiled = True
+                if self._optimized is None:
+                    self._optimized = torch.compile(self.module.forward, dynamic=False, fullgraph=True)
+                result, self.compiled = _call(self._optimized, *arguments), True
                 return result
             except Exception as error:
                 self.failure = f"not compiled, since torch.compile failed ({first_line(error)})"
-        return self(seed, parameters, buffers, leaves, *weights)
+        return self(*arguments)
 
 
-def _example(layout: Layout, arguments: tuple[Any, ...], width: int | None) -> tuple[Any, ...]:
+def _call(
+    forward: Callable[..., Sequence[Piece]], seed: Tensor, parameters: Any, buffers: Any, leaves: Any, *weights: Tensor
+) -> Sequence[Piece]:
+    return forward(seed.numel(), seed, *parameters, *buffers, *leaves, *weights)
+
+
+def _resized(layout: Layout, arguments: Arguments, width: int | None) -> Arguments:
     """A copy of the arguments with `width` lanes, laid out in memory as the real ones are."""
     leading = () if width is None else (width,)
-    seed, parameters, *rest = tree_map(
-        lambda t: t.clone() if width is None else t[:1].repeat_interleave(width, 0), arguments
-    )
-    return seed, layout.views(layout.flatten(parameters, *leading)), *rest
+    copy = Tensor.clone if width is None else lambda tensor: tensor[:1].repeat_interleave(width, 0)
+    seed, parameters, *rest = tree_map(copy, arguments)
+    flat = layout.flatten(parameters, *leading)
+    return seed, layout.views(flat if width is None else layout.new_rows(width, flat.device).copy_(flat)), *rest
 
 
-def _trace(function: LossFunction, arguments: tuple[Any, ...]) -> torch.fx.GraphModule:
+def _trace(
+    function: LossFunction, arguments: Arguments, replacements: Replacements, *fusions: Callable[[fx.Graph], None]
+) -> fx.GraphModule:
     tensors, structure = tree_flatten(arguments)
 
-    def fast(*arguments: Any) -> Tensor:
-        with FastLayers(stacked=tensors[0].ndim > 0):
+    def with_fast_layers(*arguments: Any) -> Tensor:
+        with FastLayers(replacements):
             return function(*arguments)
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        return loss_and_gradients(fast, *tree_unflatten(tensors, structure))
+        return loss_and_gradients(with_fast_layers, *tree_unflatten(tensors, structure))
 
     module = make_fx(flat)(*tensors)
     for node in module.graph.find_nodes(op="placeholder")[1 : 1 + len(arguments[1])]:
         node.meta["parameter"] = True
-    rewrites.drop_idle_operations(module.graph)
-    rewrites.defer_products(module.graph)
+    for rewrite in (rewrites.drop_idle_operations, rewrites.defer_products, *fusions):
+        rewrite(module.graph)
     return module

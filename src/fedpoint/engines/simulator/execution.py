@@ -21,6 +21,7 @@ _MOST_STREAMS = 4
 _SECONDS_PER_CALL = 2e-4
 _BYTES_PER_SECOND = {"cpu": 4e9, "cuda": 2e11}
 _SECONDS_BEFORE_TRACING = 0.5
+_SECONDS_BEFORE_KERNELS = 2.0
 _SECONDS_BEFORE_COMPILING = 60.0
 NEVER = 2**62
 
@@ -113,13 +114,13 @@ def choose_plan(
     )
     traffic = sizes.steps * sizes.lanes * (lane_bytes + activations)
     seconds = calls * _SECONDS_PER_CALL + traffic / _BYTES_PER_SECOND[device.type if on_gpu else "cpu"]
-    trace_from, compile_from = (
-        int(_SECONDS_BEFORE_TRACING / seconds),
-        int(_SECONDS_BEFORE_COMPILING / seconds),
-    )
+    kernels = on_gpu and stacked and survey.convolutions
+    trace_from = int((_SECONDS_BEFORE_KERNELS if kernels else _SECONDS_BEFORE_TRACING) / seconds)
+    compile_from = int(_SECONDS_BEFORE_COMPILING / seconds)
     if compile:
         trace_from = compile_from = 0
-    if compile is False or obstacle is not None:
+    traceable = survey.traceable and uniform
+    if compile is False or not traceable:
         trace_from = compile_from = NEVER
     return Plan(
         stacked,
@@ -134,7 +135,7 @@ def choose_plan(
         trace_from=trace_from,
         compile_from=compile_from,
         cuda_graphs=on_gpu and compile is not False and not survey.python_state and uniform,
-        compile_note=f"not compiled, since {obstacle}" if compile and obstacle else "",
+        compile_note=f"not compiled, since {obstacle}" if compile and not traceable else "",
     )
 
 

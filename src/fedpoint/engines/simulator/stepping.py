@@ -58,6 +58,7 @@ class Stepper:
     def describe(self) -> str:
         traces = [trace for trace in self._traces.values() if trace is not None]
         means = [f"traced from round {self.plan.trace_from + 1}"] if traces else []
+        means += ["Triton kernels"] * any(trace.kernels for trace in traces)
         if any(trace.compiled for trace in traces):
             means.append(f"compiled from round {self.plan.compile_from + 1}")
         notes = self._notes | {trace.failure for trace in traces if trace.failure}
@@ -129,21 +130,20 @@ class Stepper:
         single = isinstance(which, int)
         function = self.objective if single else self.stacked
         leaves = arguments[3]
-        # Only full batches are traced: they are nearly all the work, and each other size would need its own trace.
+        # Only full batches are traced: they are nearly all the work, and each size needs its own trace.
         if self._tracing and in_workspace and leaves[0].shape[not single] == self.plan.batch:
             key = single, len(arguments), *(leaf.shape[not single :] for leaf in leaves)
             if key not in self._traces:
-                self._traces[key] = self._trace(function, arguments, single)
+                self._traces[key] = self._trace(function, arguments)
             if (trace := self._traces[key]) is not None:
                 lanes = 1 if single else len(leaves[0])
                 return trace.compiled_call if self._compiling and self.plan.compiles(lanes) else trace
         return partial(derivatives.loss_and_gradients, function)
 
     def _trace(
-        self, function: derivatives.LossFunction, arguments: tuple[Any, ...], single: bool
-    ) -> TracedGradient | None:
+        self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
         try:
-            return TracedGradient(function, self.objective.layout, arguments, stacked=not single)
+            return TracedGradient(function, self.objective.layout, arguments)
         except Exception as error:
             self._notes.add(f"tracing failed ({first_line(error)})")
             return None

@@ -21,9 +21,7 @@ def as_index(which: Which) -> int | slice:
 class Workspace:
     def __init__(self, objective: Objective, capacity: int) -> None:
         self.layout, self.capacity = objective.layout, capacity
-        self.models = torch.empty(
-            capacity, self.layout.size, dtype=self.layout.dtype, device=objective.device
-        )
+        self.models = self.layout.new_rows(capacity, objective.device)
         self._buffers = [
             self.models.new_empty(capacity, *shape, dtype=layout.dtype)
             for layout in objective.carried.values()
@@ -33,11 +31,11 @@ class Workspace:
 
     @cached_property
     def gradients(self) -> Tensor:
-        return torch.empty_like(self.models)
+        return self.layout.new_rows(self.capacity, self.models.device)
 
     def holds(self, y: Tensor) -> bool:
         """Whether `y` is the first lanes of `models`."""
-        return y.data_ptr() == self.models.data_ptr() and y.is_contiguous()
+        return y.data_ptr() == self.models.data_ptr() and y.stride() == self.models.stride()
 
     def views(self, kind: str, which: Which) -> list[Tensor]:
         """Some lanes' "models", "gradients" or "buffers", a tensor for each that the module has."""
