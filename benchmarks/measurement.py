@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.utils import parameters_to_vector
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.job import Job, now, score
@@ -76,10 +75,14 @@ def exact_change(job: Job, contender: str) -> np.ndarray:
     method = replace(job.method, batch_size=None)
     if getattr(method, "local_steps", None):
         method = replace(method, local_steps=2)
-    start = parameters_to_vector(model.parameters()).detach()
+    start = _weights(model)
     variant = Job(model, clients, method, job.test, device=job.device)
     trained = import_module(CONTENDERS[contender].module).run(variant, 2).model
-    return (parameters_to_vector(trained.parameters()).detach().cpu() - start).numpy()
+    return _weights(trained) - start
+
+
+def _weights(model: torch.nn.Module) -> np.ndarray:
+    return np.concatenate([parameter.numpy(force=True).ravel() for parameter in model.parameters()])
 
 
 def _with_own_model(job: Job) -> Job:

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +70,13 @@ def failure(error: Exception) -> str:
 
 
 def machine() -> dict[str, str]:
-    versions = {package.name.lower(): package.version for package in distributions()}
     described = {"cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"}
     if torch.cuda.is_available():
         described["gpu"] = torch.cuda.get_device_name()
     described["python"] = platform.python_version()
-    return described | {name: versions[name] for name in _PACKAGES if name in versions}
+    return described | {
+        name: found.version for name in _PACKAGES for found in islice(distributions(name=name), 1)
+    }
 
 
 def print_machine() -> None:
