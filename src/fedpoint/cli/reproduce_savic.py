@@ -11,8 +11,8 @@ from fedpoint.cli import output
 from fedpoint.cli.options import Device, Seed
 from fedpoint.errors import InputError
 
-_FULL = {"data": "cifar10", "rounds": 50, "trials": 1, "batch_size": 256}
-_QUICK = {"data": "digits", "rounds": 20, "trials": 3, "batch_size": 16}
+_FULL: dict[str, Any] = {"data": "cifar10", "rounds": 50, "trials": 1, "batch_size": 256}
+_QUICK: dict[str, Any] = {"data": "digits", "rounds": 20, "trials": 3, "batch_size": 16}
 
 
 def _count(help: str) -> Any:

@@ -89,7 +89,12 @@ class Comparison:
             for name, result in self.results.items()
             if (count := list(result.stops).count("diverged"))
         ]
-        return [*[how] * bool(len(self.tuning)), *self.warnings, *diverged]
+        dropped = [
+            f"{name} left out {len(result.drops):,} of its clients' updates, which were not finite."
+            for name, result in self.results.items()
+            if len(result.drops) and "diverged" not in result.stops
+        ]
+        return [*[how] * bool(len(self.tuning)), *self.warnings, *diverged, *dropped]
 
     def table(
         self,

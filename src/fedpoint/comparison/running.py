@@ -119,8 +119,8 @@ class _Runner:
 
     def run(self, method: Method, folder: str, **changes: Any) -> Result:
         parent = self.options.get("checkpoint")
-        options = self.options | {"checkpoint": parent and Path(parent, folder)} | changes
-        return simulate(self.model, self.clients, method, **options)
+        own: dict[str, Any] = {"checkpoint": parent and Path(parent, folder)}
+        return simulate(self.model, self.clients, method, **self.options | own | changes)
 
     def plan(self, method: Method, settings: list[grids.Setting]) -> list[grids.Stack]:
         """The runs that try the settings. A run of no rounds refuses a mistake before any time is spent."""

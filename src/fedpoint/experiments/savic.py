@@ -76,7 +76,7 @@ class Plan:
 
 
 class Experiment:
-    """Clients share 90% of the training rows. The rest choose the step sizes, and the test set is reported."""
+    """Clients share 90% of the training rows. The rest choose step sizes; the test set is reported."""
 
     def __init__(self, plan: Plan, runs: Runs, tell: Callable[[str], None]) -> None:
         self.plan, self.runs, self.tell = plan, runs, tell
@@ -97,7 +97,7 @@ class Experiment:
         runs.claim(same | {"data": f"{list(x.shape)}, mean size {x[:1000].double().abs().mean():.5f}"})
 
     def complete(self) -> None:
-        """Run what is missing. The level that is tuned on goes first, so that a cut-off run has a full panel."""
+        """Run what is missing. The level that is tuned on goes first, to give a full panel early."""
         plan = self.plan
         for level in sorted(plan.levels, key=lambda level: level != plan.tune_level):
             for variant in plan.variants:

@@ -33,13 +33,13 @@ class Runs:
         path = folder / RUNS
         if path.exists():
             try:
-                self.table = pd.read_csv(path, float_precision="round_trip")
+                self.table = pd.read_csv(path, converters={"lr": float})
                 self.table[list(_COLUMNS)]
             except (ValueError, KeyError):
                 raise InputError(f"{path} is not this experiment's table. Choose another folder.") from None
 
     def claim(self, settings: dict[str, Any]) -> None:
-        """Refuse to mix runs that cannot be compared, or to write over files that are not the experiment's."""
+        """Refuse to mix runs that cannot be compared, or to write over someone else's files."""
         path, text = self.folder / SETTINGS, json.dumps(settings, indent=1) + "\n"
         if not any((self.folder / name).exists() for name in (RUNS, SETTINGS, FIGURE)):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ class Runs:
         stored = path.read_text(errors="replace").splitlines() if path.exists() else []
         if changed := [line.strip(" ,") for line in text.splitlines() if line not in stored]:
             raise InputError(
-                f"{self.folder} holds results that were not made with {', '.join(filter(str.strip, changed))}. "
+                f"{self.folder} holds results not made with {', '.join(filter(str.strip, changed))}. "
                 f"Restore the settings in its {SETTINGS}, or choose another folder."
             )
 

@@ -1,39 +1,35 @@
 """Local steps for convex models that set their own size."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fedpoint import streams
 from fedpoint.errors import check_count
-from fedpoint.methods.exact import ExactMethod, accept, choose, dot, loss_change
+from fedpoint.methods.exact import MOST_FAILURES, ExactMethod, accept, choose, dot, loss_change, shortening
 from fedpoint.methods.protocol import Batch, State
 
-_OUTER_LR, _OUTER_MOMENTUM = 0.7, 0.9
 _POWER_STEPS = 2
-_GROWTH = 1.1
-"""The factor by which a step size may rise in a round."""
-_MOST_FAILURES = 8
+_SLACK = 1.3
+"""A client keeps its step size until it is off by this factor, since momentum works best on a steady rule."""
+_LONGEST_STRETCH = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(ExactMethod):
     """Scaled, drift-corrected local steps for the built-in convex models, with no step size to tune.
 
-    A client takes `local_steps` steps `y -= (gradient(y) - e_m + e) / (L_m D)` on all its rows. `D` is the
-    diagonal of the pooled Hessian, `L_m` the client's largest curvature under that scaling, `e_m` its mean
-    gradient in the last round and `e` the mean of those. The server applies Nesterov momentum, which it
-    restarts whenever that points uphill. If the loss stops falling, it returns to the best model so far
-    and halves the steps.
+    Rounds alternate. In one, a client takes `local_steps` steps on all its rows,
+    `y -= (gradient_m(y) - gradient_m(x) + g) / (L_m D)`, where `g` is the pooled gradient, `D` the pooled
+    Hessian's diagonal and `L_m` the client's largest curvature under that scaling. The server adds momentum
+    to the mean move, as much as makes it conjugate to the last one, and restarts when that would not help.
+    In the other round clients give their gradients along that direction, which tells how far to go.
 
     >>> simulate(Logistic(30), clients, Auto(), rounds=500, tolerance=1e-6)
     """
 
     local_steps: int = 16
-
-    sends: ClassVar[tuple[str, ...]] = ("scaling", "mean_control", "pace")
 
     def __post_init__(self) -> None:
         check_count("local_steps", self.local_steps)
@@ -42,63 +38,88 @@ class Auto(ExactMethod):
         return self.local_steps
 
     def blank_answer(self, x: Tensor) -> State:
-        return super().blank_answer(x) | {"control": torch.zeros_like(x), "curvature": x.new_zeros(len(x))}
+        return super().blank_answer(x) | {"move": torch.zeros_like(x), "curvature": x.new_zeros(len(x))}
 
     def server_state(self, x: Tensor) -> State:
-        # The pace multiplies all steps. At 0 a round only sets the controls to the gradients at the probe.
-        return super().server_state(x) | {
-            "mean_control": torch.zeros_like(x),
-            "momentum": torch.zeros_like(x),
-            "pace": x.new_zeros(len(x)),
-            "next_pace": x.new_ones(len(x)),
+        vectors = {
+            name: torch.zeros_like(x) for name in ("expected_gradient", "earlier_gradient", "momentum")
         }
+        headers = {name: x.new_zeros(len(x)) for name in ("stepping", "least_curvature")}
+        return super().server_state(x) | vectors | headers | {"length": x.new_ones(len(x))}
 
     def client_state(self, x: Tensor) -> State:
-        return super().client_state(x) | {
-            "control": torch.zeros_like(x),
-            "steepest": torch.zeros_like(x),
-            "curvature": x.new_zeros(len(x)),
+        return super().client_state(x) | {"steepest": torch.zeros_like(x), "curvature": x.new_zeros(len(x))}
+
+    def send(self, exchange: str, server: State) -> State:
+        names = ("stepping", "scaling", "expected_gradient", "least_curvature")
+        return super().send(exchange, server) | {
+            name: server[name] for name in names if server["stepping"].any()
         }
 
     def answer(self, message: State, state: State, batch: Batch) -> State:
-        x, moving = message["x"], message["pace"] > 0
-        value, gradient = batch.losses([x])[0], batch.gradient(x).clone()
-        control = gradient
-        if moving.any():
-            state |= choose(moving, _curvature(message, state, batch), state)
-            rate = (message["pace"] / state["curvature"].clamp(min=1))[:, None] / message["scaling"]
-            correction, y, latest = message["mean_control"] - state["control"], x, gradient
-            for _ in range(self.local_steps - 1):
-                y = y.addcmul(latest + correction, rate, value=-1)
-                latest = batch.gradient(y)
-                control = control + latest
-            control = control / self.local_steps
-        state["control"] = control
-        return {"value": value, "gradient": gradient, "control": control, "curvature": state["curvature"]}
+        x = message["x"]
+        exact = {"value": batch.losses([x])[0], "gradient": batch.gradient(x).clone()}
+        if "stepping" not in message:
+            return exact
+        measured = _curvature(message, state, batch)
+        state |= choose(message["stepping"] > 0, measured, state)
+        rate = 1 / (measured["curvature"].maximum(message["least_curvature"])[:, None] * message["scaling"])
+        move, correction = (
+            -rate * message["expected_gradient"],
+            message["expected_gradient"] - exact["gradient"],
+        )
+        for _ in range(self.local_steps - 1):
+            move.addcmul_(batch.gradient(x + move).add_(correction), rate, value=-1)
+        return exact | {"move": move, "curvature": measured["curvature"]}
 
     def advance(self, server: State, mean: State) -> State:
-        changed = accept(loss_change(server, mean) <= 0, server, mean)
-        # The corrections cancel, so this is the mean of the clients' moves, each weighted by its curvature.
-        rate = self.local_steps * server["pace"] / mean["curvature"].clamp(min=1)
-        update = -rate[:, None] * mean["control"] / server["scaling"]
-        downhill = dot(server["momentum"], mean["control"]) <= 0
-        momentum = update + _OUTER_MOMENTUM * server["momentum"] * downhill[:, None]
-        changed |= {
-            "probe": server["probe"] + _OUTER_LR * (update + _OUTER_MOMENTUM * momentum),
-            "momentum": momentum,
-            "mean_control": mean["control"],
-            "pace": server["next_pace"],
-            "next_pace": (server["next_pace"] * _GROWTH**0.25).clamp(max=1),
-        }
-        stuck = changed["failures"] >= _MOST_FAILURES
-        anew = {
-            "probe": changed["x"],
-            "value": torch.full_like(rate, torch.inf),
-            "momentum": torch.zeros_like(momentum),
-            "pace": torch.zeros_like(rate),
-            "next_pace": (server["pace"] / 2).clamp(min=2**-20),
-        }
-        return changed | choose(stuck, anew, changed)
+        change, stepping = loss_change(server, mean), server["stepping"] > 0
+        judged = accept(change <= 0, server, mean) | {"stepping": 1 - server["stepping"]}
+        after = server | judged
+        along = {} if stepping.all() else _go_along(server, mean, change)
+        directed = _direct(after, mean) if stepping.any() else {}
+        return judged | choose(~stepping, along, after) | choose(stepping, directed, after | along)
+
+
+def _go_along(server: State, mean: State, change: Tensor) -> State:
+    """Move the probe to where the slope along its direction should be zero."""
+    move = server["probe"] - server["x"]
+    first_slope, last_slope = dot(server["gradient"], move), dot(mean["gradient"], move)
+    curved = (first_slope < 0) & (last_slope > first_slope)
+    stretch = (first_slope / (first_slope - last_slope)).clamp(max=_LONGEST_STRETCH).where(curved, 1)
+    stretch = stretch.where(change <= 0, stretch.minimum(shortening(first_slope, change)))
+    return {
+        "probe": server["x"] + stretch[:, None] * move,
+        "expected_gradient": server["gradient"].lerp(mean["gradient"], stretch[:, None]),
+        "length": (server["length"] * stretch).clamp(min=1e-8),
+    }
+
+
+def _direct(server: State, mean: State) -> State:
+    """From the clients' mean move to the next probe."""
+    gradient, momentum, move = server["gradient"], server["momentum"], mean["move"]
+    plain = -gradient / (mean["curvature"][:, None] * server["scaling"])
+    move = move.where(dot(move, gradient)[:, None] < 0, plain)
+    # Hestenes and Stiefel's rule.
+    gradient_change = gradient - server["earlier_gradient"]
+    carried = (-dot(move, gradient_change) / dot(momentum, gradient_change)).nan_to_num(0, 0, 0).clamp(min=0)
+    momentum = move + carried[:, None] * momentum
+    momentum = momentum.where((dot(momentum, gradient) < dot(move, gradient) / 2)[:, None], move)
+    changed = {
+        "probe": server["x"] + server["length"][:, None] * momentum,
+        "momentum": momentum,
+        "earlier_gradient": gradient,
+        "least_curvature": mean["curvature"] / 2,
+        "length": server["length"],
+        "value": server["value"],
+    }
+    anew = {
+        "probe": server["x"],
+        "momentum": torch.zeros_like(momentum),
+        "length": torch.ones_like(carried),
+        "value": torch.full_like(carried, torch.inf),
+    }
+    return changed | choose(server["failures"] >= MOST_FAILURES, anew, changed)
 
 
 def _curvature(message: State, state: State, batch: Batch) -> State:
@@ -106,9 +127,15 @@ def _curvature(message: State, state: State, batch: Batch) -> State:
     x, root, steepest = message["x"], message["scaling"].rsqrt(), state["steepest"]
     lost = ~steepest.any(1, keepdim=True)
     if lost.any():
-        steepest = steepest.where(~lost, streams.signs(batch.keys("steepest"), x.shape[1], x))
+        # One start for all rounds, so that it does not matter in which of them a client answers.
+        steepest = steepest.where(~lost, streams.signs(streams.keys(0, "steepest", 0, 0, 0), x.shape[1], x))
     for _ in range(_POWER_STEPS):
         unit = torch.nn.functional.normalize(steepest, dim=1)
         steepest = batch.hessian_product(x, unit * root) * root
-    largest = torch.linalg.vector_norm(steepest, dim=1).maximum(state["curvature"] / _GROWTH)
-    return {"steepest": steepest, "curvature": largest.clamp(min=1)}
+    largest, kept = torch.linalg.vector_norm(steepest, dim=1), state["curvature"]
+    largest = torch.where(
+        (largest < kept * _SLACK) & (kept < largest * _SLACK), kept, largest.maximum(kept / 2)
+    )
+    # Under this scaling the pooled curvature at the origin is at least 1.
+    least = torch.where(message["least_curvature"] > 0, torch.finfo(x.dtype).eps, 1)
+    return {"steepest": steepest, "curvature": largest.maximum(least)}

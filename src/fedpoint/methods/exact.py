@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from fedpoint.data.batches import Sampling
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Batch, Clients, Exchange, Method, Setting, State, Summary
 
-_MEASURE_EVERY = 10
+MOST_FAILURES = 12
+"""After this many the data has changed, or only rounding is left. The model is then looked at anew."""
 
 
 class CurvedBatch(Batch, Protocol):
@@ -20,18 +21,18 @@ class CurvedBatch(Batch, Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class ExactMethod(Method):
-    """The server asks about one point, the "probe", until every client has answered once, and then `advance`s.
+    """The server asks about one point, the "probe", until every client has answered once.
 
     With everyone present that takes one round. Absent clients therefore cost rounds but never bend the path.
-    Every tenth question also measures the Hessian's diagonal, the "scaling". "x" is the accepted model,
-    with its "value" and "gradient".
+    "x" is the accepted model, with its "value" and "gradient".
+
+    While the value is unknown, a question also measures the "scaling": the Hessian's diagonal at the
+    origin. There it is the same for each class of a softmax, so steps never shift all classes together,
+    which only the penalty would undo.
     """
 
-    sends: ClassVar[tuple[str, ...]] = ()
-    """The entries of the server's state that clients need beside the probe."""
-
     def answer(self, message: State, state: State, batch: Batch) -> State:
-        """The "value" and "gradient" at the message's "x", and whatever else. It replaces entries of `state`."""
+        """The "value" and "gradient" at the message's "x", and more. It replaces entries of `state`."""
         raise NotImplementedError
 
     def blank_answer(self, x: Tensor) -> State:
@@ -46,13 +47,14 @@ class ExactMethod(Method):
         name = type(self).__name__
         if not setting.convex:
             raise InputError(
-                f"{name} needs the exact curvature of fp.Logistic, fp.Softmax or fp.Ridge with their own loss. "
-                "For any other model or loss, use fp.SAVIC()."
+                f"{name} needs the exact curvature of fp.Logistic, fp.Softmax or fp.Ridge with their own "
+                "loss. For any other model or loss, use fp.SAVIC()."
             )
         if setting.noisy or setting.compressed:
             raise InputError(
-                f"{name} compares exact losses and gradients, which {'noise' if setting.noisy else 'compression'}"
-                " would spoil. Use fp.FedGD(), which needs no step size either."
+                f"{name} compares exact losses and gradients, which "
+                f"{'noise' if setting.noisy else 'compression'} would spoil. "
+                "Use fp.FedGD(), which needs no step size either."
             )
         if setting.asynchronous:
             raise InputError(
@@ -77,17 +79,17 @@ class ExactMethod(Method):
         return {"answered": x.new_full((len(x),), -1.0)}
 
     def exchanges(self, server: State, round: int) -> Sequence[Exchange]:
-        return (Exchange("measure" if _measures(server).any() else "train"),)
+        return (Exchange("measure" if server["value"].isinf().any() else "train"),)
 
     def send(self, exchange: str, server: State) -> State:
-        return {"x": server["probe"]} | {name: server[name] for name in ("question", "heard", *self.sends)}
+        return {"x": server["probe"]} | {name: server[name] for name in ("question", "heard")}
 
     def reply(self, exchange: str, message: State, state: State, clients: Clients) -> State:
         (batch,) = clients.batches(Sampling(None, steps=1))
         new, after = state["answered"] != message["question"], state | {"answered": message["question"]}
         reply = self.answer(message, after, batch)
         if exchange == "measure":
-            reply["diagonal"] = cast(CurvedBatch, batch).hessian_diagonal(message["x"])
+            reply["diagonal"] = cast(CurvedBatch, batch).hessian_diagonal(torch.zeros_like(message["x"]))
         state.update(choose(new, after, state))
         zeros = dict.fromkeys(reply, message["x"].new_zeros(()))
         return choose(new, reply, zeros) | {"new": new.to(message["x"].dtype)}
@@ -106,9 +108,7 @@ class ExactMethod(Method):
             mean = {name.removeprefix("sum_"): total for name, total in sums.items()}
             scaling = server["scaling"]
             if "diagonal" in mean:  # An unused feature has no curvature if there is no penalty.
-                usable = _measures(server)[:, None] & (
-                    mean["diagonal"] > torch.finfo(share.dtype).tiny ** 0.5
-                )
+                usable = server["value"].isinf()[:, None] & (mean["diagonal"] > 0)
                 scaling = mean["diagonal"].where(usable, scaling)
             moved = self.advance(server | {"scaling": scaling}, mean) | {"scaling": scaling}
             moved["probe"] = moved["probe"].where(moved["probe"].isfinite().all(1, keepdim=True), moved["x"])
@@ -118,10 +118,6 @@ class ExactMethod(Method):
         cleared = {name: torch.zeros_like(server[name]) for name in server if name.startswith("sum_")}
         cleared |= {"heard": torch.zeros_like(heard), "question": server["question"] + 1}
         return changed | choose(done, cleared, server | changed)
-
-
-def _measures(server: State) -> Tensor:
-    return server["question"] % _MEASURE_EVERY == 0
 
 
 def choose(mask: Tensor, chosen: State, other: State) -> State:
@@ -148,6 +144,11 @@ def loss_change(server: State, mean: State) -> Tensor:
     drowned = difference.abs() <= torch.finfo(move.dtype).eps ** 0.7 * mean["value"].abs()
     # By convexity the change is at most the last slope.
     return torch.where(drowned, (first_slope + last_slope) / 2, difference.minimum(last_slope))
+
+
+def shortening(slope: Tensor, change: Tensor) -> Tensor:
+    """The share of a failed move to try next: the low point of the parabola through what is known."""
+    return (slope / (2 * (slope - change))).nan_to_num(0.5).clamp(0.02, 0.5)
 
 
 def accept(accepted: Tensor, server: State, mean: State) -> State:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from fedpoint.errors import check_count
-from fedpoint.methods.exact import ExactMethod, accept, choose, dot, loss_change
+from fedpoint.methods.exact import MOST_FAILURES, ExactMethod, accept, choose, dot, loss_change, shortening
 from fedpoint.methods.protocol import Batch, State, Summary
 
 _SUFFICIENT_DECREASE = 1e-4
-_MOST_FAILURES = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +23,7 @@ class LBFGS(ExactMethod):
     >>> simulate(Logistic(30), clients, LBFGS(), rounds=500, tolerance=1e-6)
     """
 
-    memory: int = 50
+    memory: int = 100
 
     def __post_init__(self) -> None:
         check_count("memory", self.memory)
@@ -56,12 +55,10 @@ class LBFGS(ExactMethod):
         }
         pairs = choose(accepted & curved, pairs, server)
         direction = _inverse_hessian_times(changed["gradient"], server["scaling"], **pairs)
-        # The lowest point of the parabola through what is known along the failed move.
-        fraction = (slope / (2 * (slope - change))).nan_to_num(0.5).clamp(0.02, 0.5)
+        fraction = shortening(slope, change)
         changed["probe"] = changed["x"] + torch.where(accepted[:, None], -direction, fraction[:, None] * move)
 
-        # If no step helps, the data has changed or the memory is rounding noise: look at the model anew.
-        stuck = (changed["failures"] >= _MOST_FAILURES) | ~(dot(changed["gradient"], direction) >= 0)
+        stuck = (changed["failures"] >= MOST_FAILURES) | ~(dot(changed["gradient"], direction) >= 0)
         changed |= pairs
         if stuck.any():
             anew = {name: torch.zeros_like(entry) for name, entry in pairs.items()}
@@ -73,7 +70,7 @@ class LBFGS(ExactMethod):
 def _inverse_hessian_times(
     vector: Tensor, scaling: Tensor, moves: Tensor, gradient_changes: Tensor
 ) -> Tensor:
-    """The two-loop recursion, each loop as one triangular solve. Pairs come oldest first, empty ones as zeros."""
+    """The two-loop recursion as two triangular solves. Pairs come oldest first, empty ones as zeros."""
     products = (moves @ gradient_changes.mT).triu_()
     curvatures, newest = products.diagonal(0, 1, 2), gradient_changes[:, -1]
     size = torch.where(curvatures[:, -1] > 0, curvatures[:, -1] / dot(newest, newest / scaling), 1)
