@@ -1,4 +1,4 @@
-"""What happens to a model on its way down to a client, and to an update on its way up. Every engine uses this."""
+"""What happens to a model on its way down to a client, and to an update on its way up, in every engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from fedpoint import streams
 from fedpoint.conditions.compression import Compressor
 from fedpoint.conditions.noise import Noise
-from fedpoint.methods.protocol import State
+from fedpoint.methods.protocol import Method, State, Summary
 from fedpoint.streams import Indices, Keys
 
 Bytes = int | Tensor
@@ -22,6 +22,27 @@ Transmit = Callable[..., tuple[Tensor, Bytes]]
 def payload_bytes(entries: State) -> int:
     """Per lane, for entries that travel as they are. Header values, which have one axis, are free."""
     return sum(entry.shape[1] * entry.element_size() for entry in entries.values() if entry.ndim == 2)
+
+
+def lag_of(method: Method, held: Tensor, x: Tensor) -> State:
+    """What the server adds to a reply when a downlink left the client at `held` instead of `x`.
+
+    A client's change applies to the model that it had. Added to `x` instead, the same correction to an
+    unsent entry would come round after round, and diverge. The server knows `held`, so this costs no bytes.
+    """
+    return {} if method.replies_with_model else {"lag": held - x}
+
+
+def server_step(method: Method, exchange: str, server: State, summary: Summary) -> State:
+    """The entries of the server's state that an exchange changes, the lag and the buffers included."""
+    mean, changed = summary.mean, method.update(exchange, server, summary)
+    if "lag" in mean:
+        changed["x"] = changed["x"] + mean["lag"]
+    if "buffers" in mean:
+        changed["buffers"] = (server["buffers"] + mean["buffers"]).to(server["buffers"].dtype)
+    if "counters" in mean:
+        changed["counters"] = mean["counters"]
+    return changed
 
 
 @dataclass(frozen=True)

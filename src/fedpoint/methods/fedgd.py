@@ -1,5 +1,6 @@
 """Federated gradient descent as a stochastic operator."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -25,12 +26,17 @@ class FedGD(GradientMethod):
     batch_size: int | None = None
 
     mirror: ClassVar[str] = "latest"
+    replies_with_model: ClassVar[bool] = True
     stackable: ClassVar[tuple[str, ...]] = ("lr", "clip")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lr is not None:
             check_rate("lr", self.lr)
+
+    @property
+    def running_means(self) -> Mapping[str, str]:
+        return {"x": "latest"}
 
     @property
     def needs_constants(self) -> bool:

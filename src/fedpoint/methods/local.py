@@ -1,6 +1,6 @@
 """Methods whose clients take local steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -83,6 +83,10 @@ class LocalMethod(GradientMethod):
     @property
     def aggregator(self) -> Aggregator:
         return self.aggregate
+
+    @property
+    def running_means(self) -> Mapping[str, str]:
+        return {mean: own for part in self.all_parts() for mean, own in part.running_means.items()}
 
     @property
     def l2(self) -> Number:

@@ -1,5 +1,6 @@
 """Parts that turn the clients' mean update into the server's step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -72,6 +73,8 @@ class RememberedUpdates(ServerPart):
 
     For a method whose `mirror` is "latest", so that what arrives is already `update - h`.
     """
+
+    running_means: ClassVar[Mapping[str, str]] = {"mean_latest": "latest"}
 
     def server_state(self, x: Tensor) -> State:
         return {"mean_latest": torch.zeros_like(x)}

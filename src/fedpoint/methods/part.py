@@ -1,5 +1,6 @@
 """The pieces that a local method is made of."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -31,6 +32,9 @@ class Part:
 
     local: ClassVar[bool] = True
     """Whether it changes the local steps. Plain steps can be fused with the backward pass."""
+
+    running_means: ClassVar[Mapping[str, str]] = {}
+    """As `Method.running_means`."""
 
     @property
     def sends(self) -> tuple[str, ...]:

@@ -113,12 +113,20 @@ class Method:
     each client. The client then replies with the value that it wants remembered, and the link sends the
     difference."""
 
+    replies_with_model: ClassVar[bool] = False
+    """Whether an "update" is a whole model, rather than a change to the one that the client received."""
+
     stackable: ClassVar[tuple[str, ...]] = ()
     """The arguments that may be a column tensor, with a value for each trial or lane."""
 
     @property
     def aggregator(self) -> Aggregator:
         return Mean()
+
+    @property
+    def running_means(self) -> Mapping[str, str]:
+        """The server's entries that are the population's weighted mean of an entry of the clients' state."""
+        return {}
 
     @property
     def needs_constants(self) -> bool:

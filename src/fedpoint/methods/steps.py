@@ -1,6 +1,8 @@
 """Parts that change the direction of a local step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -88,6 +90,8 @@ class DriftCorrection(Part):
 
     They are kept in gradient units, so they stay right when the step or the scaling changes.
     """
+
+    running_means: ClassVar[Mapping[str, str]] = {"mean_control": "control"}
 
     @property
     def sends(self) -> tuple[str, ...]:

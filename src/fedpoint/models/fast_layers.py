@@ -22,10 +22,20 @@ CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
 """Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
 
 
+def _version(tensor: Tensor) -> int:
+    return torch.func.debug_unwrap(tensor)._version
+
+
 class FastLayers(TorchFunctionMode):
     def __init__(self, replacements: Replacements) -> None:
         super().__init__()
         self.replacements, self.rearranged = replacements, False
+        self._copies: list[tuple[Tensor, int]] = []
+
+    @property
+    def lost_a_write(self) -> bool:
+        """Whether a view that had to become a copy, or its source, was then changed in place."""
+        return any(_version(tensor) != version for tensor, version in self._copies)
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -39,5 +49,7 @@ class FastLayers(TorchFunctionMode):
         except RuntimeError:
             # The model's own views count on the layout that its tensors would have had.
             if function is Tensor.view and self.rearranged:
-                return args[0].reshape(*args[1:], **kwargs)
+                copy = args[0].reshape(*args[1:], **kwargs)
+                self._copies += [(tensor, _version(tensor)) for tensor in (args[0], copy)]
+                return copy
             raise

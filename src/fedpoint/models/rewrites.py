@@ -89,9 +89,14 @@ def _batch_axes(transpose: fx.Node) -> list[int]:
     return [axis % 3 for axis in transpose.args[1:]] if _value(transpose).ndim == 3 else []  # type: ignore[operator]
 
 
+def _may_alias(node: Any) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and any(result.alias_info is not None for result in schema.returns)
+
+
 def _is_settled(factor: Any) -> bool:
     """Whether a factor keeps its value until every gradient is in place: it is no parameter, nor a view of one."""
-    while factor.op == "call_function" and getattr(factor.target, "is_view", False):
+    while factor.target is operator.getitem or _may_alias(factor):
         factor = factor.args[0]
     return not factor.meta.get("parameter", False)
 

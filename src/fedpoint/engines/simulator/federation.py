@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedpoint.conditions.participation import Arrivals, Buffered, Participation
 from fedpoint.data.clients import ClientData, client_weights
-from fedpoint.engines.links import Bytes, Links, payload_bytes
+from fedpoint.engines.links import Bytes, Links, lag_of, payload_bytes, server_step
 from fedpoint.engines.simulator.lanes import Lanes, LaneStore, on_device
 from fedpoint.engines.simulator.worker import Worker
 from fedpoint.engines.totals import Totals
@@ -63,14 +63,28 @@ class Federation:
         held = {"x": x} if links.downlink else {}
         if self.asynchronous:
             held = self._message(self.server_method.exchanges(self.server, 0)[-1])
+            held |= {"aimed_at": x} if links.downlink else {}
         self.inbox = LaneStore(held, self.population, "the last model received")
-        self.use(worker.data)
+        self._weigh(worker.data.sizes)
+
+    def _weigh(self, sizes: Indices) -> None:
+        self.sizes, self.weights = sizes, client_weights(sizes, self.weighting)
+        self.total_weight = self.weights.sum()
+        self.equal_sizes = bool((sizes == sizes[0]).all())
 
     def use(self, data: ClientData) -> None:
+        """Go on with other data. If the clients' weights move, so do the server's means over them."""
         self.worker.use(data)
-        self.sizes, self.weights = data.sizes, client_weights(data.sizes, self.weighting)
-        self.total_weight = self.weights.sum()
-        self.equal_sizes = bool((data.sizes == data.sizes[0]).all())
+        before = self.weights / self.total_weight
+        self._weigh(data.sizes)
+        shift, means = self.weights / self.total_weight - before, self.server_method.running_means
+        if means and shift.any():
+            tables, shares = self._all_client_state(), torch.from_numpy(shift).to(self.server["x"])
+            moved = {mean: self.server[mean] + shares @ tables[own] for mean, own in means.items()}
+            self.server = self.server | _choose(self.running, moved, self.server)
+
+    def _all_client_state(self) -> State:
+        return self.client_state.tensors
 
     def run_round(self, round: int) -> Outcome:
         before = self.server
@@ -137,9 +151,9 @@ class Federation:
                 self._hold({"x": x}, lanes)
             return
         for chunk in self.worker.chunks(lanes):
-            held = self.inbox.read(chunk)["x"]
-            size = self.links.download(chunk.spread({"x": x})["x"], held, chunk.stream, round, chunk.client)
-            self.inbox.write(chunk, {"x": held})
+            held, aim = self.inbox.read(chunk)["x"], chunk.spread({"aimed_at": x})
+            size = self.links.download(aim["aimed_at"], held, chunk.stream, round, chunk.client)
+            self.inbox.write(chunk, {"x": held} | (aim if self.asynchronous else {}))
             self._count(outcome.bytes_down, chunk, size + self.worker.buffer_bytes)
 
     def _send_rest(self, message: State, lanes: Lanes, queued: bool, outcome: Outcome) -> None:
@@ -181,22 +195,27 @@ class Federation:
             clients = self.worker.clients(chunk, round, received)
             method = self.method.with_numbers(chunk.spread(self.numbers))
             reply = method.reply(exchange.name, received, state, clients)
-            update = reply.pop("update", None)
-            size: Bytes = payload_bytes(reply)
-            if update is not None:
-                update, update_size = self.links.upload(update, state, chunk.stream, round, chunk.client)
-                if chunk.staleness is not None and self.links.mirror is None:
-                    update *= on_device((1.0 + chunk.staleness[:, None]) ** -0.5, update.device).to(
-                        update.dtype
-                    )
-                reply |= {"update": update} | clients.buffers()
-                if "buffers" in reply:
-                    reply["buffers"] = buffer_change(
-                        reply["buffers"], chunk.spread({"old": self.server["buffers"]})["old"]
-                    )
-                size = size + update_size + self.worker.buffer_bytes
+            size: Bytes = payload_bytes({name: entry for name, entry in reply.items() if name != "update"})
+            if "update" in reply:
+                reply["update"], sent = self.links.upload(reply["update"], state, chunk.stream, round, chunk.client)
+                size = size + sent + self.worker.buffer_bytes
+                reply |= clients.buffers()
+                self._relate_to_server(reply, received, chunk)
             self._count(outcome.bytes_up, chunk, size)
-            yield chunk, reply | {"loss": clients.mean_loss()}, state
+            reply["loss"] = clients.mean_loss()
+            yield chunk, reply, state
+
+    def _relate_to_server(self, reply: State, received: State, lanes: Lanes) -> None:
+        """Allow for a client having started from another model than the server has now."""
+        if self.links.downlink is not None:
+            aimed_at = received["aimed_at"] if self.asynchronous else self.server["x"][lanes.trial]
+            reply |= lag_of(self.method, received["x"], aimed_at)
+        if lanes.staleness is not None and self.links.mirror is None:
+            discount = on_device((1.0 + lanes.staleness[:, None]) ** -0.5, reply["update"].device)
+            for name in reply.keys() & {"update", "lag"}:
+                reply[name] *= discount.to(reply[name].dtype)
+        if "buffers" in reply:
+            reply["buffers"] = buffer_change(reply["buffers"], self.server["buffers"][lanes.trial])
 
     def _update(self, exchange: Exchange, totals: Totals, round: int, outcome: Outcome) -> None:
         heard = totals.weight > 0
@@ -205,11 +224,7 @@ class Federation:
             return
         mean, x = totals.means(), self.server["x"]
         share = on_device(totals.weight[:, None] / self.total_weight, x.device).to(x.dtype)
-        changed = self.server_method.update(exchange.name, self.server, Summary(mean, share, round))
-        if "buffers" in mean:
-            changed["buffers"] = (self.server["buffers"] + mean["buffers"]).to(x.dtype)
-        if "counters" in mean:
-            changed["counters"] = mean["counters"]
+        changed = server_step(self.server_method, exchange.name, self.server, Summary(mean, share, round))
         self.server = self.server | (changed if heard.all() else _choose(heard, changed, self.server))
         outcome.train_loss = np.where(heard, mean["loss"].cpu().numpy(), np.nan)
 

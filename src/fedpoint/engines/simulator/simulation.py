@@ -345,13 +345,13 @@ class Simulation(Options):
         return own | self._federation.state_dict() | self._history.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self._federation.load_state_dict(state)
         self._history.load_state_dict(state)
+        if self._drift is not None and self._history.rounds > 1:
+            self._move_to(self._history.rounds - 1)
+        self._federation.load_state_dict(state)
         self._start = state["start"].to(self._start.device, copy=True)
         self._stops, self._last_rounds = (state[name].numpy().copy() for name in ("stops", "last_rounds"))
         self._federation.running, self._late = self._stops == _RUNNING, None
-        if self._drift is not None and self._history.rounds > 1:
-            self._move_to(self._history.rounds - 1)
         if self._reference is not None and "optimum" in state:
             self._reference.optimum = state["optimum"].to(self._start.device, copy=True)
 
