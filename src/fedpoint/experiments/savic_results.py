@@ -36,7 +36,9 @@ class Runs:
                 self.table = pd.read_csv(path, converters={"lr": float})
                 self.table[list(_COLUMNS)]
             except (ValueError, KeyError):
-                raise InputError(f"{path} is not this experiment's table. Choose another folder.") from None
+                raise InputError(
+                    f"{path} is not this experiment's table, or was edited. Restore it, or change --out."
+                ) from None
 
     def claim(self, settings: dict[str, Any]) -> None:
         """Refuse to mix runs that cannot be compared, or to write over someone else's files."""

@@ -13,7 +13,7 @@ from fedpoint.methods.protocol import Batch, State
 _POWER_STEPS = 2
 _SLACK = 1.3
 """A client keeps its step size until it is off by this factor, since momentum works best on a steady rule."""
-_LONGEST_STRETCH = 8
+_LONGEST_STRETCH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,13 @@ class Auto(ExactMethod):
             name: torch.zeros_like(x) for name in ("expected_gradient", "earlier_gradient", "momentum")
         }
         headers = {name: x.new_zeros(len(x)) for name in ("stepping", "least_curvature")}
-        return super().server_state(x) | vectors | headers | {"length": x.new_ones(len(x))}
+        # The first probe goes only as far as one local step, which is safe however the clients differ.
+        return (
+            super().server_state(x)
+            | vectors
+            | headers
+            | {"length": x.new_full((len(x),), 1 / self.local_steps)}
+        )
 
     def client_state(self, x: Tensor) -> State:
         return super().client_state(x) | {"steepest": torch.zeros_like(x), "curvature": x.new_zeros(len(x))}
@@ -91,7 +97,7 @@ def _go_along(server: State, mean: State, change: Tensor) -> State:
     return {
         "probe": server["x"] + stretch[:, None] * move,
         "expected_gradient": server["gradient"].lerp(mean["gradient"], stretch[:, None]),
-        "length": (server["length"] * stretch).clamp(min=1e-8),
+        "length": (server["length"] * stretch).clamp(1e-4, 1e4),
     }
 
 
@@ -110,13 +116,11 @@ def _direct(server: State, mean: State) -> State:
         "momentum": momentum,
         "earlier_gradient": gradient,
         "least_curvature": mean["curvature"] / 2,
-        "length": server["length"],
         "value": server["value"],
     }
     anew = {
         "probe": server["x"],
         "momentum": torch.zeros_like(momentum),
-        "length": torch.ones_like(carried),
         "value": torch.full_like(carried, torch.inf),
     }
     return changed | choose(server["failures"] >= MOST_FAILURES, anew, changed)
