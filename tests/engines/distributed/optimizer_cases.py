@@ -1,4 +1,4 @@
-"""What each of three ranks does with a LocalOptimizer. Run it under torchrun, with a folder for the reports."""
+"""What three ranks do with a LocalOptimizer. Run it under torchrun, with a folder for the reports."""
 
 import io
 import os
@@ -105,6 +105,7 @@ def bad_update(uplink):
 
 def buffers():
     model = nn.BatchNorm1d(1, momentum=1.0)
+    model.register_buffer("unset", torch.tensor(torch.nan))
     model.register_buffer("mask", torch.tensor([True, False]))
     model.register_buffer("constant", torch.full((1000,), 0.1 + RANK))
     opt = fp.LocalOptimizer(model, fp.FedAdam(server_lr=0.1, local_steps=1))

@@ -81,6 +81,10 @@ class FlatParameters:
         self.y.copy_(point)
         self.write()
 
+    def spare_copy(self) -> Tensor:
+        """A copy of `y` that lasts until the next gradient."""
+        return self._gradient.copy_(self.y)
+
     def gradient(self, pieces: Sequence[Tensor | None]) -> Tensor:
         """The pieces as one vector that lasts until the next call. An unused parameter counts as zero."""
         views, dense = [], []
@@ -125,7 +129,7 @@ class Buffers:
             self.put(before)
 
     def moved(self) -> list[bool]:
-        return [not torch.equal(buffer, self.agreed[name]) for name, buffer in self._live().items()]
+        return [not _same(buffer, self.agreed[name]) for name, buffer in self._live().items()]
 
     def _flat(self, tensors: State, names: Sequence[str]) -> dict[str, tuple[Layout, Tensor]]:
         layouts = buffer_layouts({name: self.agreed[name] for name in names}, self._dtype)
@@ -149,6 +153,10 @@ class Buffers:
                 for name, view in zip(layout.names, layout.views(new[0]), strict=True):
                     self.agreed[name] = view.to(self.agreed[name], copy=True)
         self.put({name: self.agreed[name] for name in names})
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first, second) or bool(((first == second) | first.isnan() & second.isnan()).all())
 
 
 def persistent_buffers(model: nn.Module) -> State:

@@ -8,6 +8,9 @@ import torch
 from fedpoint.engines.distributed.team import Team
 from fedpoint.engines.totals import Totals
 
+_WORTH_A_COLLECTIVE = 2**18
+"""Entries. Smaller sums are joined, at the cost of a copy."""
+
 
 def pool(team: Team, totals: Totals, note: Any, device: torch.device) -> list[Any]:
     """Give every rank the sums and weights of all, and return each rank's JSON `note`.
@@ -22,7 +25,11 @@ def pool(team: Team, totals: Totals, note: Any, device: torch.device) -> list[An
     for name, (dtype, shape) in next(filter(None, described), {}).items():
         if name not in totals.sums:
             totals.sums[name] = _neutral(shape, _dtype(dtype), name in totals.maxima, device)
-        if name != "update" or totals.aggregator.summable:
+        if name == "update" and not totals.aggregator.summable:
+            continue
+        if totals.sums[name].numel() >= _WORTH_A_COLLECTIVE:
+            totals.sums[name] = team.reduce(totals.sums[name], name in totals.maxima)
+        else:
             buckets.setdefault((dtype, name in totals.maxima), []).append(name)
     for (_, maximum), names in buckets.items():
         own = [totals.sums[name] for name in names]

@@ -161,7 +161,9 @@ class Rounds:
         state = dict(self.client)
         if self.work is not None:
             # On a copy, so that a lost rank leaves the model with its weights.
-            reply = self.method.finish(self.work | {"y": y.clone()}, state, y.new_full((1,), self.taken))
+            reply = self.method.finish(
+                self.work | {"y": self.flat.spare_copy()}, state, y.new_full((1,), self.taken)
+            )
             reply |= self.buffers.reply(moved)
         if meeting.new_start:
             self.server["x"] = self.wire.team.broadcast(self.server["x"])

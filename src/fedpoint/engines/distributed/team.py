@@ -47,7 +47,8 @@ class Team:
 
     def __init__(self, group: Any, device: torch.device = CPU) -> None:
         self._group, self.device, self._closed = group, device, False
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
 
     def close(self) -> None:
         """Let go of the group. If nothing else holds it, ranks that wait for this one get an error."""

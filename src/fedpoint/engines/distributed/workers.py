@@ -23,8 +23,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from fedpoint.engines.distributed import copying
 from fedpoint.engines.distributed.team import LostRank, Team, gloo_team
-from fedpoint.errors import InputError
 
 # A dead process is noticed at once, and a live one may be waiting for someone at a notebook.
 _PATIENCE = timedelta(days=20)
@@ -79,15 +79,7 @@ def _started(folder: Path, rank: int, size: int, threads: int) -> Iterator[subpr
 
 def _hand_over(processes: list[subprocess.Popen[bytes]], work: Any) -> None:
     settings = torch.get_default_dtype(), torch.get_float32_matmul_precision()
-    payload = io.BytesIO()
-    try:
-        # Unlike plain pickling, this stores the memory that many clients' views share only once.
-        torch.save((settings, work), payload, pickle_module=cloudpickle, pickle_protocol=5)
-    except Exception as error:
-        raise InputError(
-            f"The model, data, loss and method must be copied to the workers, and that failed: {error}. "
-            "Open files and locks where they are used, or leave workers out."
-        ) from error
+    payload = copying.pack((settings, work))
     for process in processes:
         assert process.stdin is not None
         with suppress(BrokenPipeError):  # The wait for it to be ready reports that.
@@ -138,8 +130,7 @@ def _serve(folder: Path, rank: int, size: int, threads: int) -> None:
     watcher = threading.Thread(target=end_with_parent)
     watcher.start()
     try:
-        with payload:
-            (dtype, precision), (task, arguments) = torch.load(payload, weights_only=False)
+        (dtype, precision), (task, arguments) = copying.unpack(payload)
         torch.set_default_dtype(dtype)
         torch.set_float32_matmul_precision(precision)
         task(rank, connect, *arguments)

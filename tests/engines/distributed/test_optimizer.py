@@ -1,0 +1,251 @@
+"""LocalOptimizer as a single client, beside PyTorch's own optimizers."""
+
+import copy
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from engines.distributed.problems import clients, network, train, weights
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import fedpoint as fp
+
+(DATA,) = clients([16])
+ADAMW = fp.DiLoCo(lr=0.01, weight_decay=0.1, local_steps=3, outer=None)
+
+
+def loss_of(model):
+    return cross_entropy(model(DATA[0].to(next(model.parameters()))), DATA[1])
+
+
+def assert_same(first, second, tolerance=1e-12):
+    torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+def groups(model):
+    return [{"params": model[0].parameters(), "lr": 0.03}, {"params": [model[2].weight], "weight_decay": 0.0}]
+
+
+@pytest.mark.parametrize(
+    ("method", "reference"),
+    [
+        (ADAMW, lambda params: torch.optim.AdamW(params, 0.01, weight_decay=0.1)),
+        (
+            fp.FedAvg(lr=0.1, momentum=0.9, weight_decay=0.1, local_steps=3),
+            lambda params: torch.optim.SGD(params, 0.1, 0.9, weight_decay=0.1),
+        ),
+    ],
+)
+def test_groups_and_a_scheduler_act_as_in_pytorch(method, reference):
+    own, other = network(), network()
+    for model, opt in (
+        (own, fp.LocalOptimizer(own, method, params=groups(own))),
+        (other, reference(groups(other))),
+    ):
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 10)
+        for _ in range(8):
+            loss_of(model).backward()
+            opt.step()
+            model.zero_grad()
+            scheduler.step()
+    assert_same(own, other)
+    assert torch.equal(own[2].bias, network()[2].bias)
+
+
+def test_accumulation_and_a_grad_scaler_change_nothing():
+    plain, scaled, method = network().float(), network().float(), fp.SAVIC(lr=0.01, local_steps=2)
+    train(plain, fp.LocalOptimizer(plain, method), (DATA[0].float(), DATA[1]), 5)
+    opt, scaler = fp.LocalOptimizer(scaled, method), torch.amp.GradScaler("cpu")
+    for step in range(5):
+        for x, y in zip(DATA[0].float().chunk(2), DATA[1].chunk(2), strict=True):
+            scaler.scale(cross_entropy(scaled(x), y) / 2).backward()
+        if step % 2:
+            scaler.unscale_(opt)
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad(set_to_none=False)
+    assert_same(plain, scaled, 1e-5)
+
+
+@pytest.mark.parametrize("statistic", ["accumulated", "fresh-squares"])
+@pytest.mark.parametrize("backward", [True, False])
+def test_a_closure_alone_can_drive_the_steps(statistic, backward):
+    plain, driven = network(norm=True), network(norm=True)
+    method = fp.SAVIC(lr=0.01, local_steps=2, statistic=statistic)
+    train(plain, fp.LocalOptimizer(plain, method), DATA, 5)
+    opt = fp.LocalOptimizer(driven, method)
+
+    def closure():
+        opt.zero_grad()
+        loss = loss_of(driven)
+        if backward:
+            loss.backward()
+        return loss
+
+    losses = [opt.step(closure).item() for _ in range(5)]
+    assert losses[0] == loss_of(network(norm=True)).item() > losses[-1]
+    assert_same(plain, driven)
+
+
+def test_hessian_products_pass_through_attention_and_leave_no_graph():
+    model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    opt = fp.LocalOptimizer(model, fp.SAVIC(lr=1e-3, scaling="oasis", scope="local", local_steps=4))
+    x = DATA[0].float().view(2, 8, 4)
+
+    def closure():
+        return (model(x) - x.flip(2)).square().mean()
+
+    losses = []
+    for _ in range(6):
+        losses.append(opt.step(closure).item())
+        with torch.autocast("cpu"):
+            closure().backward()
+        opt.zero_grad()
+    assert losses[-1] < losses[0]
+    assert not any(
+        getattr(entry, "requires_grad", 0) for entry in opt.state_dict()["rounds"]["work"].values()
+    )
+
+
+def test_a_bf16_model_keeps_steps_that_it_cannot_show():
+    model = nn.ParameterList([torch.ones(1, dtype=torch.bfloat16)])
+    opt = fp.LocalOptimizer(model, fp.FedAvg(lr=0.001, local_steps=7))
+    (-model[0]).backward()
+    opt.step()
+    assert model[0].item() == 1 and opt.state_dict()["rounds"]["y"].item() == pytest.approx(1.001)
+    for _ in range(249):
+        opt.step()
+    assert model[0].dtype == torch.bfloat16 and model[0].item() == 1.25
+    model.load_state_dict({"0": torch.tensor([-2.0])})
+    opt.step()
+    assert opt.state_dict()["rounds"]["y"].item() == pytest.approx(-1.999)
+
+
+def test_frozen_tied_sparse_and_strided_parameters(tmp_path):
+    own = nn.ModuleList(
+        [nn.Embedding(5, 3, sparse=True), nn.Conv2d(3, 3, 2), nn.Linear(3, 3), nn.Linear(3, 3)]
+    )
+    own.double().to(memory_format=torch.channels_last)
+    own[2].bias.requires_grad_(False)
+    own[3].weight = own[2].weight
+    other, frozen = copy.deepcopy(own), own[2].bias.clone()
+    method = fp.FedAvg(lr=0.1, local_steps=2)
+    for model, opt in (
+        (own, fp.LocalOptimizer(own, method)),
+        (other, torch.optim.SGD(other.parameters(), 0.1)),
+    ):
+        for step in range(5):
+            image = model[0](torch.tensor([[0, 1], [1, 4]])).permute(2, 0, 1)
+            model[3](model[2](model[1](image).flatten())).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+            if step == 2:
+                model[3].bias.data = model[3].bias.data.clamp(-0.01, 0.01)
+    assert_same(own, other)
+    assert torch.equal(own[2].bias, frozen)
+    assert own[1].weight.is_contiguous(memory_format=torch.channels_last)
+    safetensors.torch.save_model(own[2], tmp_path / "layer.safetensors")
+    assert torch.equal(safetensors.torch.load_file(tmp_path / "layer.safetensors")["weight"], own[2].weight)
+
+
+def test_a_checkpoint_restores_generators_and_refuses_another_run(tmp_path):
+    def run(steps, method=ADAMW, folder=tmp_path):
+        model, generator = network().bfloat16(), torch.Generator().manual_seed(0)
+        opt = fp.LocalOptimizer(model, method)
+        checkpoint = opt.checkpoint(folder, generator=generator)
+        while opt.steps < steps:
+            train(model, opt, (torch.randn(16, 4, generator=generator).bfloat16(), DATA[1]), 1)
+        checkpoint.save()
+        return opt.state_dict()["rounds"]["y"]
+
+    run(4)
+    assert torch.equal(run(8), run(8, folder=tmp_path / "straight"))
+    with pytest.raises(fp.InputError, match=r"method\.lr was 0\.01"):
+        run(8, fp.DiLoCo(lr=0.5))
+
+
+def step_with(method, closure=None, prepare=lambda model, opt: None):
+    model = network()
+    model[0].bias.requires_grad_(False)
+    opt = fp.LocalOptimizer(model, method)
+    prepare(model, opt)
+    loss_of(model).backward()
+    opt.step(closure and (lambda: closure(loss_of(model))))
+
+
+def state_of(method):
+    return fp.LocalOptimizer(network(), method).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: fp.LocalOptimizer(network().parameters(), ADAMW), "takes the model itself"),
+        (lambda: fp.LocalOptimizer(network(), fp.FedGD(lr=0.1)), "local steps"),
+        (lambda: fp.LocalOptimizer(network(), fp.FedAvg(local_epochs=1)), "not local_epochs"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW, weight=-1), "weight must be"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW, weight=0), "weight 0"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW, uplink=8), "uplink must be"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW, params=network().parameters()), "not a parameter of"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW, params=[{"params": [], "betas": 0}]), "not betas"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW).add_param_group({"params": []}), "fixed at"),
+        (lambda: fp.LocalOptimizer(network(), ADAMW).load_state_dict(state_of(fp.SAVIC())), "another model"),
+        (lambda: step_with(fp.SAVIC(statistic="fresh-mean")), r"step\(closure\)"),
+        (lambda: step_with(fp.SAVIC(scaling="oasis"), lambda loss: (loss.backward(), loss)[1]), "backward"),
+        (lambda: step_with(ADAMW, prepare=lambda model, opt: model.requires_grad_()), "unfrozen"),
+        (
+            lambda: step_with(
+                fp.FedAvg(lr=lambda round: 0.1),
+                prepare=lambda _, opt: torch.optim.lr_scheduler.StepLR(opt, 1),
+            ),
+            "Use one of them",
+        ),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(fp.InputError, match=message):
+        mistake()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("method", "uplink"),
+    [
+        (fp.SAVIC(lr=0.01, local_steps=3, batch_size=None), fp.Quantize(8)),
+        (fp.SAVIC(lr=0.003, scaling="oasis", local_steps=3, batch_size=None), None),
+        (fp.DiLoCo(lr=0.01, local_steps=3, batch_size=None, aggregate=fp.Median()), None),
+    ],
+)
+def test_one_rank_with_nccl_matches_the_simulator(tmp_path, method, uplink):
+    expected = fp.simulate(network(norm=True), [DATA], method, rounds=3, uplink=uplink, device="cpu").model
+    dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        for steps in (4, 5):
+            model = network(norm=True).cuda()
+            opt = fp.LocalOptimizer(model, method, uplink=uplink, timeout=60)
+            checkpoint = opt.checkpoint(tmp_path / "saves")
+            train(model, opt, [part.cuda() for part in DATA], steps)
+            checkpoint.save()
+        opt.finish()
+    finally:
+        dist.destroy_process_group()
+    assert_same(model.cpu(), expected, 1e-9)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_a_recurrent_model_trains_on_a_gpu_under_fp16():
+    model = nn.ModuleList([nn.Linear(4, 7), nn.GRU(7, 8), nn.Linear(8, 3)]).cuda()
+    opt, scaler = fp.LocalOptimizer(model, fp.SAVIC(lr=0.01, local_steps=5)), torch.amp.GradScaler("cuda")
+    losses = []
+    for _ in range(60):
+        with torch.autocast("cuda"):
+            loss = cross_entropy(model[2](model[1](model[0](DATA[0].float().cuda()))[0]), DATA[1].cuda())
+        scaler.scale(loss).backward()
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < 0.8 * losses[0] and not opt.dropped
