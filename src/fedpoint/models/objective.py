@@ -1,7 +1,7 @@
 """A module and its loss as a function of explicit parameters, buffers and a batch."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedpoint.models import losses
 from fedpoint.models.convex import ConvexModel
 from fedpoint.models.layout import Layout, buffer_layouts, named_tensors, trainable_layout
 from fedpoint.models.losses import Loss
+from fedpoint.models.references import Watch
 
 Slots = list[tuple[dict[str, Any], str]]
 """Every place where a module keeps one tensor."""
@@ -68,6 +69,11 @@ class Objective:
         self._parameter_slots = [self._slots[name] for name in self.layout.names]
         self.carried: dict[str, Layout] = {}
         self.carry([])
+        self.watch = Watch([self.module, loss, objective], self.module)
+
+    def surroundings(self) -> Hashable:
+        """A value that changes when something does that the user's code refers to, such as a loss's weight."""
+        return self.watch.changes()
 
     def carry(self, names: Sequence[str]) -> None:
         """Make these tensors, beside the trainable ones, arguments that each lane has its own copy of."""

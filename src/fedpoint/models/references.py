@@ -1,0 +1,202 @@
+"""What a user's code refers to beside its arguments, found by a bounded walk that runs none of that code."""
+
+import dis
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import islice
+from numbers import Number
+from operator import getitem
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+PLAIN = (bool, int, float, str, bytes, type(None), np.generic, Number, range, torch.dtype)
+_LIBRARIES = {"fedpoint", "torch", "numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names}
+_IMPLIED_NAMES = ("__call__", "__getitem__", "__wrapped__", "forward")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MOST_VALUES = 20_000
+_MOST_ITEMS = 2_000
+_SAMPLED_ENTRIES = 4096
+
+
+class Found(NamedTuple):
+    name: Any
+    value: Any
+    read: Callable[[], Any] | None
+    """Gives what is in the same place now. None if the place cannot change."""
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def is_users_function(value: Any) -> bool:
+    return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__"))
+
+
+@lru_cache(maxsize=4096)
+def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The names and strings in some code, and the names of what it assigns or appends to."""
+    named, written = {*code.co_names, *(one for one in code.co_consts if isinstance(one, str))}, set()
+    latest: dict[Any, str] = {}
+    for step in dis.get_instructions(code):
+        # In `self.log[key] = value` the store starts at the same column as `self.log` does.
+        column = step.positions and (step.positions.lineno, step.positions.col_offset)
+        if step.opname == "STORE_SUBSCR" or step.argval in ("append", "extend"):
+            written.add(latest.get(column, ""))
+        elif step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+            written.add(step.argval)
+        elif step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF"):
+            latest[column] = step.argval
+    inner = [_words(one) for one in code.co_consts if isinstance(one, CodeType)]
+    return frozenset(named.union(*(one[0] for one in inner))), frozenset(
+        written.union(*(one[1] for one in inner))
+    )
+
+
+class Walk:
+    """Closures, globals and items, and those attributes and keys that the code met on the way names.
+
+    The tensors of `own` are left out. Without `scratch`, so is whatever the code itself writes to, as a log.
+    """
+
+    def __init__(self, roots: Iterable[Any], own: nn.Module | None = None, scratch: bool = True) -> None:
+        self.found = [Found("", root, None) for root in roots]
+        self._own = set() if own is None else set(map(id, own.modules()))
+        self._names, self._written, self._scratch = set(_IMPLIED_NAMES), set[str](), scratch
+        self._holders: list[tuple[Any, set[str]]] = []
+        opened: set[int] = set()
+        done = 0
+        while done < min(len(self.found), _MOST_VALUES):
+            value, done = self.found[done].value, done + 1
+            if not isinstance(value, (*PLAIN, Tensor, np.ndarray)) and id(value) not in opened:
+                opened.add(id(value))
+                self._open(value)
+            if done == len(self.found):  # Code found later may name more of what was found earlier.
+                for holder, taken in self._holders:
+                    self._take(holder, sorted((holder.keys() & self._names) - taken))
+                    taken |= holder.keys() & self._names
+
+    def _take(self, holder: Any, keys: Iterable[Any]) -> None:
+        self._add(Found(key, holder[key], partial(holder.get, key)) for key in islice(keys, _MOST_ITEMS))
+
+    def _add(self, found: Iterable[Found]) -> None:
+        self.found += (one for one in found if self._scratch or one.name not in self._written)
+
+    def _follow(self, *values: Any) -> None:
+        self.found += (Found("", value, None) for value in values)
+
+    def _open(self, value: Any) -> None:
+        if isinstance(value, FunctionType):
+            self._open_function(value)
+        elif isinstance(value, MethodType | BuiltinMethodType | staticmethod | classmethod | property):
+            self._follow(*(getattr(value, part, None) for part in ("__func__", "__self__", "fget")))
+        elif isinstance(value, partial):
+            self._follow(value.func, value.args, *value.keywords.values())
+        elif isinstance(value, list | tuple | deque):
+            places = range(min(len(value), _MOST_ITEMS))
+            self._add(Found(place, value[place], partial(getitem, value, place)) for place in places)
+        elif isinstance(value, dict) and self._names.isdisjoint(islice(value, _MOST_ITEMS)):
+            self._take(value, list(islice(value, _MOST_ITEMS)))
+        elif isinstance(value, dict):
+            self._holders.append((value, set()))
+        elif isinstance(value, type):
+            self._holders += [
+                (vars(kind), set()) for kind in value.__mro__ if not is_library(kind.__module__)
+            ]
+        elif not (isinstance(value, ModuleType) and is_library(vars(value).get("__name__"))):
+            self._open_object(value)
+
+    def _open_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        if is_users_function(function):
+            named, written = _words(code)
+            self._names |= named | {"training"}
+            self._written |= written
+            self._take(function.__globals__, sorted(function.__globals__.keys() & _global_names(code)))
+            self._follow(*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                self._add([Found(name, cell.cell_contents, partial(getattr, cell, "cell_contents"))])
+
+    def _open_object(self, value: Any) -> None:
+        kind = type(value)
+        if kind.__dictoffset__:
+            self._holders.append((vars(value), set()))
+        if not is_library(kind.__module__):
+            self._follow(kind)
+            reads = {name: partial(getattr, value, name, None) for name in getattr(kind, "__slots__", ())}
+            self._add(Found(name, read(), read) for name, read in reads.items())
+        if isinstance(value, nn.Module):
+            self._follow(
+                *value.children(), *(hook for kind in _HOOKS for hook in getattr(value, kind).values())
+            )
+            if id(value) not in self._own:
+                self._follow(*value.parameters(recurse=False), *value.buffers(recurse=False))
+
+
+@lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> frozenset[str]:
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return own.union(*(_global_names(one) for one in code.co_consts if isinstance(one, CodeType)))
+
+
+def _mark(value: Any) -> Any:
+    """Something cheap to compare that changes when the value is replaced or changed in place."""
+    if isinstance(value, PLAIN):
+        return value if value == value else "NaN"
+    state: Any = None
+    if isinstance(value, Tensor):
+        state = None if value.is_inference() else value._version
+    elif isinstance(value, list | dict | set | deque):
+        state = len(value)
+    elif isinstance(value, np.ndarray):
+        state = value.flat[:: value.size // _SAMPLED_ENTRIES + 1].tobytes()
+    elif isinstance(value, torch.Generator):
+        state = value.get_state().numpy().tobytes()
+    elif isinstance(value, np.random.Generator):
+        state = str(value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState):
+        state = [np.asarray(part).tobytes() for part in value.get_state()]
+    elif isinstance(value, random.SystemRandom | Iterator):
+        state = object()  # It may have moved, and there is no telling.
+    elif isinstance(value, random.Random):
+        state = value.getstate()
+    elif type(value).__dictoffset__ and not isinstance(value, type | ModuleType):
+        state = len(vars(value))
+    return id(value), state
+
+
+class Watch:
+    """Notices changes to what some code refers to. It costs nothing where all the code is a library's."""
+
+    def __init__(self, roots: Iterable[Any], own: nn.Module | None = None) -> None:
+        self._roots, self._own, self._changes = list(roots), own, 0
+        self._look()
+
+    def _look(self) -> None:
+        # Holding the values keeps their ids from being used again.
+        self.found = Walk(self._roots, self._own).found
+        if not any(is_users_function(one.value) for one in self.found):
+            self.found = []
+        watched = (
+            one for one in self.found if one.read or not isinstance(one.value, (*PLAIN, FunctionType, type))
+        )
+        self._marks = [(read, value, _mark(value)) for _, value, read in watched]
+
+    def changes(self) -> int:
+        """How many calls so far found something changed."""
+        # A list comes before its items, so none is read from a list that has shrunk.
+        for read, value, mark in self._marks:
+            if _mark(read() if read else value) != mark:
+                self._changes += 1
+                self._look()
+                break
+        return self._changes
