@@ -73,7 +73,7 @@ class Federation:
         self.started.pop(name).wait()
 
     def status(self, path, port=None, method="POST"):
-        trust = ssl.create_default_context(cafile=self.folder / "sites/east/ca.crt")
+        trust = ssl.create_default_context(cafile=self.folder / "server/ca.crt")
         trust.verify_flags |= ssl.VERIFY_X509_STRICT
         connection = http.client.HTTPSConnection("127.0.0.1", port or self.port, context=trust, timeout=60)
         with contextlib.closing(connection):
@@ -168,7 +168,7 @@ def only_fleet_routes_pass_the_proxy(federation):
 
 def a_run_outlives_a_site_killed_in_mid_round(federation):
     federation.start("run", "server/run.sh")
-    federation.wait_until(lambda: "Round 2]" in federation.log("north") or "Error" in federation.log("run"))
+    federation.wait_until(lambda: "ROUND 2]" in federation.log("north") or "Error" in federation.log("run"))
     federation.kill("north")
     federation.start("zeta", "sites/zeta/start.sh")
     federation.wait_until(lambda: "has ended" in federation.log("zeta"))

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -69,8 +69,9 @@ def init(
         from fedpoint.flower.scaffold import write_deployment
 
         exact = name in EXACT
+        table: dict[str, Any] = {"target": "target"} | given(columns) | given(files)
         job = fp.flower.TableJob(
-            table=fp.tabular.TableOptions(**{"target": "target"} | given(columns) | given(files), l2=l2),
+            table=fp.tabular.TableOptions(**table, l2=l2),
             method=build_method(name, steps),
             sites=sorted(site or ["site1", "site2", "site3"], key=str.lower),
             rounds=rounds or (fp.tabular.ROUNDS if exact else _STOCHASTIC_ROUNDS),

@@ -3,13 +3,13 @@
 import importlib.util
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from fedpoint.errors import InputError
 from fedpoint.flower.job import BaseJob, Config
 
 if TYPE_CHECKING:
-    from flwr.app import Context, Message
+    from flwr.app import Context, Message, RecordDict
     from flwr.clientapp import ClientApp
     from flwr.serverapp import Grid, ServerApp
 
@@ -58,7 +58,7 @@ def client_app(job: JobSource) -> "ClientApp":
 
     @app.train()
     def handle(message: "Message", context: "Context") -> "Message":
-        def answer() -> Any:
+        def answer() -> "RecordDict":
             request = wire.decode(message.content)
             return wire.encode(site.answer(make_job(context.run_config), context.node_config, request))
 

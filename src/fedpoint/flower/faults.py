@@ -7,7 +7,7 @@ REASONS = {
     "failed": "failed, and its own log says why",
     "version": "runs another version of fedpoint",
     "few rows": "has too few training rows to keep any one of them hidden",
-    "changed data": "holds other rows than when the run began",
+    "changed data": "holds other rows or frozen weights than when the run began",
     "lost state": "has lost the state that it saved for this run",
     "other model": "builds another model than the server",
     "malformed": "sent a reply that cannot be read",

@@ -12,6 +12,7 @@ from torch import nn
 
 from fedpoint.conditions.compression import Compressor
 from fedpoint.data.tables import limits
+from fedpoint.engines.checkpoints import fingerprint
 from fedpoint.engines.links import Links
 from fedpoint.engines.settings import describe, describe_architecture
 from fedpoint.engines.simulator.assembly import Assembly
@@ -167,7 +168,8 @@ class BaseJob(ABC):
 
     def annotate(self, result: Result, terms: Json, tally: State) -> None:
         """Add to the result's notes. `tally` is the sum over the sites."""
-        result.notes["table"] = {"clients": list(self.sites)}
+        numbered = ", ".join(f"{number} is {name}" for number, name in enumerate(self.sites))
+        result.notes["remarks"].append(f"Client {numbered}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +203,9 @@ class Job(BaseJob):
                 )
 
     def identity(self) -> Json:
-        return super().identity() | {"architecture": describe_architecture(self.start({}))}
+        model = self.start({})
+        frozen = fingerprint(frozen_weights(model))
+        return super().identity() | {"architecture": describe_architecture(model), "frozen weights": frozen}
 
     def introduce(self, config: Config, name: str) -> Json:
         assembly = self.assemble(config, name, {})
@@ -238,6 +242,10 @@ class Job(BaseJob):
     @property
     def columns(self) -> list[str]:
         return [*["test_loss", "test_accuracy"] * (self.test is not None), *(self.metrics or {})]
+
+
+def frozen_weights(model: nn.Module) -> list[torch.Tensor]:
+    return [parameter for parameter in model.parameters() if not parameter.requires_grad]
 
 
 def _sketch(model: nn.Module) -> list[list[float]]:

@@ -71,14 +71,16 @@ class Roster:
                 if site not in online:
                     self._note(label, replies, site, "offline")
                     pause_until[site] = time.monotonic() + _SECONDS_BEFORE_LOOKING_AGAIN
-                elif flight := self._send(label, online[site], question(site)):
+                elif flight := self._send(online[site], question(site)):
                     flights[site] = flight
                 else:
                     raise OSError(f"The SuperLink did not accept the message for {self.job.sites[site]}.")
             for site, flight in list(flights.items()):
                 if self._settle(label, site, flight, replies):
                     del flights[site]
-                    pause_until[site] = time.monotonic() + _SECONDS_BEFORE_ASKING_AGAIN
+                    # Each request starts a process at the site, so one that keeps failing is asked ever less.
+                    pause = min((time.monotonic() - began) / 10, self.job.deadline)
+                    pause_until[site] = time.monotonic() + max(pause, _SECONDS_BEFORE_ASKING_AGAIN)
             able = [site for site in sites if replies.faults.get(site) != "not finite"]
             now, waited_enough = time.monotonic(), time.monotonic() - began > self.job.patience
             if not flights and (len(replies.answers) >= needed or len(able) < needed):
@@ -101,12 +103,17 @@ class Roster:
                 raise InputError(f"Two connected nodes are registered as {node.name}. Unregister one.")
         return nodes
 
-    def _send(self, label: str, node: int, question: Question[Answer]) -> _Flight | None:
-        request, read = question
+    def _send(self, node: int, question: Question[Answer]) -> _Flight | None:
+        (request, read), expires = question, time.monotonic() + self.job.deadline
         # The lifetime keeps a returning site from working through requests that nobody waits for.
-        message = Message(wire.encode(request), node, "train", ttl=float(self.job.deadline), group_id=label)
+        message = Message(
+            wire.encode(request),
+            node,
+            "train",
+            ttl=float(self.job.deadline),
+            group_id=str(request.header["round"] + 1),
+        )
         message_id = next(iter(self.grid.push_messages([message])), None)
-        expires = time.monotonic() + self.job.deadline
         return _Flight(message_id, request.header["ticket"], expires, read) if message_id else None
 
     def _settle(self, label: str, site: int, flight: _Flight, replies: Replies) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedpoint import __version__
 from fedpoint.data.clients import client_weights
-from fedpoint.engines.links import payload_bytes
+from fedpoint.engines.links import lag_of, payload_bytes, server_step
 from fedpoint.engines.totals import Totals
 from fedpoint.errors import InputError
 from fedpoint.flower import wire
@@ -126,8 +126,8 @@ class Rounds:
             shared["model.x"] = server["x"]
 
         def question(site: int) -> Question[Answer]:
-            header = self.header(site) | {"exchange": exchange.name, "base": ledger.bases[site]}
-            header["saved"] = saved[site]
+            header = self.header(site)
+            header.update(exchange=exchange.name, base=ledger.bases[site], saved=saved[site])
             if blank_seen:
                 header["observe"] = ["certificate"] * ("pieces" in blank_seen)
             tensors, held, bytes_down = dict(shared), None, payload_bytes(message)
@@ -175,22 +175,17 @@ class Rounds:
         ledger, x = self.ledger, self.ledger.server["x"]
         totals = Totals(1, self.method.aggregator, (*exchange.maxima, "counters"))
         for site, answer in answers.items():
-            totals.add(answer.reply, np.zeros(1, np.int64), self.weights[[site]])
             if self.sites_keep_state:
                 ledger.bases[site] = answer.ticket
             if answer.held is not None:
                 ledger.held[str(site)] = answer.held
-        mean, share = (
-            totals.means(),
-            torch.from_numpy(totals.weight[:, None] / self.weights.sum()).to(x.dtype),
-        )
-        changed = self.method.update(exchange.name, ledger.server, Summary(mean, share, ledger.round))
-        if "buffers" in mean:
-            changed["buffers"] = (ledger.server["buffers"] + mean["buffers"]).to(x.dtype)
-        if "counters" in mean:
-            changed["counters"] = mean["counters"]
-        ledger.server = ledger.server | changed
-        return float(mean["loss"])
+            lagging = self.links.downlink is not None and "update" in answer.reply
+            lag = lag_of(self.method, ledger.held[str(site)], x) if lagging else {}
+            totals.add(answer.reply | lag, np.zeros(1, np.int64), self.weights[[site]])
+        share = torch.from_numpy(totals.weight[:, None] / self.weights.sum()).to(x.dtype)
+        summary = Summary(totals.means(), share, ledger.round)
+        ledger.server = ledger.server | server_step(self.method, exchange.name, ledger.server, summary)
+        return float(summary.mean["loss"])
 
     def _observed(self, replies: Replies[Answer]) -> Observation:
         seen = {site: answer.seen for site, answer in replies.answers.items()}

@@ -22,7 +22,7 @@ from fedpoint.engines.simulator.trial_models import TrainedModels
 from fedpoint.errors import InputError
 from fedpoint.flower import wire
 from fedpoint.flower.faults import Fault
-from fedpoint.flower.job import BaseJob, Config
+from fedpoint.flower.job import BaseJob, Config, frozen_weights
 from fedpoint.flower.site_state import SiteState
 from fedpoint.flower.wire import Packet, group_of, grouped
 from fedpoint.methods.protocol import Constants, State
@@ -73,7 +73,9 @@ class Site:
         if assembly.data.sizes[0] != self.header["rows"]:
             raise Fault("changed data")
         with seeded(0, assembly.device):
-            self.disk.require_same_data(fingerprint(assembly.data.evidence()))
+            self.disk.require_same_data(
+                fingerprint([*assembly.data.evidence(), *frozen_weights(assembly.models[0])])
+            )
 
     @cached_property
     def problem(self) -> ConvexProblem:
@@ -140,7 +142,7 @@ class Site:
 
     def _upload(self, update: Tensor, state: State) -> Tensor:
         links = self.job.links
-        packer = links.uplink and wire.Packer(links.uplink)
+        packer = wire.Packer(links.uplink) if links.uplink else None
         trial, client = np.zeros(1, np.int64), np.array([self.number])
         update, _ = links.upload(update, state, trial, self.round, client, packer)
         return packer.payload if packer else update
