@@ -73,13 +73,14 @@ def test_workers_listen_on_loopback_and_end_with_the_loop(tmp_path):
         psutil.Process(),
         STATEFUL | {"model": lambda: network(int(torch.randint(99, ()))), "trials": 2},
     )
-    before = set(own.children())
+    changes["clients"], before = RUNS["drift"]["clients"], set(own.children())
+    simulation(rounds=2, checkpoint=tmp_path, **changes).run()
     run = simulation(workers=2, checkpoint=tmp_path, **changes)
     for record in run:
         (worker,) = set(own.children()) - before
         sockets = [one for one in worker.net_connections() if one.status == psutil.CONN_LISTEN]
         assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
-        if record.round == 3:
+        if record.round == 4:
             break
     assert not worker.is_running()
     assert_as_alone(digest(simulation(checkpoint=tmp_path, **changes).run()), **changes)

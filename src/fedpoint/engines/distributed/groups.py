@@ -19,7 +19,9 @@ _PER_GROUP = ("lr", "weight_decay")
 def read_groups(model: nn.Module, params: Iterable[Any] | None, method: LocalMethod) -> list[Group]:
     """Groups for `torch.optim`. One that is "scheduled" takes its lr from the method's function."""
     given: list[Any] = list(model.parameters() if params is None else params)
-    groups = [dict(one) for one in given] if given and isinstance(given[0], dict) else [{"params": given}]
+    groups: list[Group] = (
+        [dict(one) for one in given] if given and isinstance(given[0], dict) else [{"params": given}]
+    )
     shared = {field.name for field in dataclasses.fields(method)} | {"betas", "eps", "momentum"}
     for group in groups:
         if wrong := sorted((shared - set(_PER_GROUP)) & set(group)):

@@ -1,5 +1,6 @@
 """How the ranks of a `LocalOptimizer` find each other, check that they match, and start alike."""
 
+import atexit
 from datetime import timedelta
 from itertools import zip_longest
 from typing import Any
@@ -33,6 +34,8 @@ def find_team(device: torch.device, group: Any, timeout: float | None) -> Team:
             world_size=launch.size,
             timeout=_DEFAULT_TIMEOUT,
         )
+        if device.type != "cuda":  # Ending NCCL waits for the other ranks, which a failing one must not do.
+            atexit.register(_leave)
     if group is None:
         group = dist.group.WORLD if limit is None else dist.new_group(timeout=limit)
     if not isinstance(group, dist.ProcessGroup):
@@ -41,6 +44,11 @@ def find_team(device: torch.device, group: Any, timeout: float | None) -> Team:
     if "cuda:nccl" in backends and device.type == "cuda":
         return Team(group, device)
     return Team(group, CPU if "cpu:" in backends else torch.device("cuda", torch.cuda.current_device()))
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -99,9 +99,13 @@ class ShardedFederation(Federation):
                     table[:, clients] = team.broadcast(table[:, clients], rank)
             self._scattered = False
 
-    def state_dict(self) -> State:
+    def _all_client_state(self) -> State:
         if self._scattered:
             self._vote(_GATHER)
+        return self.client_state.tensors
+
+    def state_dict(self) -> State:
+        self._all_client_state()
         if self._scattered:
             raise LostRank(
                 "The clients' state was lost when the workers were interrupted. Start a new simulation; "

@@ -79,11 +79,12 @@ def _orders(simulation: "Simulation") -> tuple[Any, ...]:
     if device.type == "cuda" and torch.device(simulation.device or "cuda").index is None:
         count = torch.cuda.device_count()
         devices = [f"cuda:{(device.index + offset) % count}" for offset in range(count)]
-    return simulation._assembly.models, arguments, devices, simulation._federation.state_dict()
+    progress = simulation._history.rounds, simulation._federation.state_dict()
+    return simulation._assembly.models, arguments, devices, progress
 
 
 def _follow(
-    rank: int, connect: Callable[[], Team], models: Any, arguments: Any, devices: list[str], state: Any
+    rank: int, connect: Callable[[], Team], models: Any, arguments: Any, devices: list[str], progress: Any
 ) -> None:
     """A worker's life: the same simulation without evaluation, in the rounds that rank 0 asks for."""
     from fedpoint.engines.simulator.simulation import Simulation
@@ -92,6 +93,9 @@ def _follow(
     simulation = Simulation(model, device=devices[rank % len(devices)], **arguments)
     federation = simulation._federation
     assert isinstance(federation, ShardedFederation)
+    done, state = progress
+    if callable(simulation.clients) and done > 1:
+        simulation._move_to(done - 1)
     federation.load_state_dict(state)
     with federation.working_with(connect()):
         while (round := federation.agree()) is not None:

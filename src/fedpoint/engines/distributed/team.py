@@ -1,9 +1,12 @@
 """The processes that work together, and the few collectives that they need."""
 
+import atexit
 import json
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import safetensors.torch
 import torch
@@ -49,6 +52,10 @@ class Team:
         self._group, self.device, self._closed = group, device, False
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
+        if group is not None:
+            _teams.add(self)
+            atexit.unregister(close_teams)
+            atexit.register(close_teams)
 
     def close(self) -> None:
         """Let go of the group. If nothing else holds it, ranks that wait for this one get an error."""
@@ -119,6 +126,16 @@ class Team:
         length = int(self.broadcast(torch.tensor([len(payload)])))
         payload = self.broadcast(payload if self.rank == 0 else payload.new_empty(length))
         return safetensors.torch.load(payload.numpy().tobytes())
+
+
+_teams: WeakSet[Team] = WeakSet()
+
+
+def close_teams() -> None:
+    """A gloo group that outlives the interpreter can abort the process as its threads free their tensors."""
+    for team in list(_teams):
+        team.close()
+    time.sleep(0.05)  # Lets those threads finish, for a group that the user never destroys.
 
 
 def _as_tensor(data: bytes) -> Tensor:
