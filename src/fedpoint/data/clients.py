@@ -34,12 +34,17 @@ class Target(NamedTuple):
 class ClientData(ABC):
     """Rows are numbered through all clients in turn, so client `i` has those from `offsets[i]`."""
 
-    uniform = True
-    """Whether all clients' rows have the same shapes, so that their batches can be stacked."""
+    row_shapes: dict[tuple[torch.Size, ...], int]
+    """Each way in which a row's leaves are shaped, and a client with such rows."""
 
     def __init__(self, sizes: Indices, structure: trees.Structure, target: Target, label: str) -> None:
         self.sizes, self.structure, self.target, self.label = sizes, structure, target, label
         self.offsets = np.concatenate([[0], sizes.cumsum()])
+
+    @property
+    def uniform(self) -> bool:
+        """Whether all clients' rows have the same shapes, so that their batches can be stacked."""
+        return len(self.row_shapes) == 1
 
     @abstractmethod
     def index(self, rows: Indices) -> Tensor:
@@ -81,6 +86,7 @@ class Pool(ClientData):
             if sum(leaf.nbytes for leaf in leaves) > _MOST_OF_FREE_GPU_MEMORY * free:
                 home = target._replace(device=torch.device("cpu"))
         self.leaves = [home.cast(leaf).contiguous() for leaf in leaves]
+        self.row_shapes = {_shapes(leaves): int(sizes.argmax())}
 
     def index(self, rows: Indices) -> Tensor:
         return torch.from_numpy(rows).to(self.leaves[0].device, non_blocking=True)
@@ -124,8 +130,7 @@ class Streamed(ClientData):
         self._checks: list[Check] = []
         filled = np.flatnonzero(sizes)
         self.structure = trees.flatten(self._read(filled[0], [0]), [])
-        shapes = {tuple(leaf.shape for leaf in self.rows_of(client, [0])) for client in filled}
-        self.uniform = len(shapes) == 1
+        self.row_shapes = {_shapes(self.rows_of(client, [0])): client for client in filled.tolist()}
 
     def _read(self, client: int, rows: list[int]) -> Any:
         source = self._clients[client]
@@ -176,6 +181,10 @@ class Streamed(ClientData):
         """The same rows, read into memory."""
         leaves = [torch.cat(leaf) for leaf in zip(*self.walk(4096), strict=True)]
         return Pool(leaves, self.sizes, self.structure, self.target, self.label)
+
+
+def _shapes(leaves: list[Tensor]) -> tuple[torch.Size, ...]:
+    return tuple(leaf.shape[1:] for leaf in leaves)
 
 
 class _Rows(NamedTuple):

@@ -58,7 +58,12 @@ def leaf_names(structure: Structure, path: str = "") -> list[str]:
 def as_tensor(leaf: Any, name: str) -> Tensor:
     """A leaf as a tensor with a first axis of rows. It may share the leaf's memory."""
     if not isinstance(leaf, Tensor):
-        array = np.asarray(leaf)
+        try:
+            array = np.asarray(leaf)
+        except ValueError:
+            raise InputError(
+                f"{name} has rows of different lengths. Pad them to one shape, or write a pair as a tuple, (x, y)."
+            ) from None
         if array.dtype.kind not in "biufc":
             raise InputError(
                 f"{name} holds {array.dtype} values, not numbers. Encode them as a numeric array."

@@ -294,3 +294,11 @@ class Ridge(ConvexModel):
 
     def _curvatures(self, outputs: Tensor) -> tuple[Tensor, None]:
         return torch.ones_like(outputs), None
+
+
+def has_closed_form(model: nn.Module) -> bool:
+    """Whether this is a built-in convex model that nothing has been changed on."""
+    hooks = model._forward_hooks, model._forward_pre_hooks, model._backward_hooks, model._backward_pre_hooks
+    changed = any(hooks) or {"forward", "loss"} & vars(model).keys()
+    plain = all(p.requires_grad and p.itemsize >= 4 and not p._backward_hooks for p in model.parameters())
+    return type(model) in (Logistic, Softmax, Ridge) and plain and not changed

@@ -1,17 +1,32 @@
 """Gradients and Hessian-vector products of an objective, for one lane or a stack of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from fedpoint.models.objective import Objective
 
 LossFunction = Callable[..., Tensor]
 """`(parameters, buffers, leaves[, row_weights]) -> loss`, as an Objective is."""
+
+
+class _PaddingInEveryLane(TorchFunctionMode):
+    """vmap joins the lanes' embedding tables into one, where `padding_idx` holds only the first lane's row."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        output = function(*args, **(kwargs := kwargs or {}))
+        if function is not functional.embedding or kwargs["padding_idx"] is None:
+            return output
+        ids, table = args
+        return torch.where(ids.unsqueeze(-1) == kwargs["padding_idx"] % len(table), output.detach(), output)
 
 
 def stacked(objective: Objective) -> LossFunction:
@@ -20,14 +35,17 @@ def stacked(objective: Objective) -> LossFunction:
 
     def loss(*arguments: Any) -> Tensor:
         # Fused attention kernels cannot be stacked.
-        with sdpa_kernel(SDPBackend.MATH):
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            _PaddingInEveryLane() if objective.padding_index else nullcontext(),
+        ):
             return mapped(*arguments)
 
     return loss
 
 
 def _differentiate(
-    loss: Tensor, inputs: Sequence[Tensor], seed: Tensor, create_graph: bool = False
+    loss: Tensor, inputs: Sequence[Tensor], seed: Tensor | None, create_graph: bool = False
 ) -> list[Tensor]:
     if not loss.requires_grad:  # A branch of the model may use no trainable parameter at all.
         return [torch.zeros_like(tensor) for tensor in inputs]
@@ -42,7 +60,19 @@ def loss_and_gradients(
     """The loss, followed by `seed` times its gradient in each parameter."""
     inputs = [parameter.detach().requires_grad_() for parameter in parameters]
     loss = function(inputs, *rest)
+    if isinstance(function, Objective) and function.opaque:
+        return [loss.detach(), *torch._foreach_mul(_as_a_plain_loop(function, loss, inputs), seed)]
     return [loss.detach(), *_differentiate(loss, inputs, seed)]
+
+
+def _as_a_plain_loop(objective: Objective, loss: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    """The gradients, unscaled, since hooks and custom backward passes need not be linear."""
+    for index, hook in objective.gradient_hooks:
+        inputs[index].register_hook(hook)
+    if not (objective.reentrant and loss.requires_grad):
+        return _differentiate(loss, inputs, None)
+    loss.backward()
+    return [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in inputs]
 
 
 @contextmanager

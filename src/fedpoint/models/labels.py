@@ -7,8 +7,8 @@ from fedpoint.data.clients import Check
 from fedpoint.errors import InputError
 from fedpoint.models import losses
 from fedpoint.models.convex import Logistic, Softmax
+from fedpoint.models.first_call import refusing_misfits
 from fedpoint.models.objective import Objective
-from fedpoint.models.survey import unfit_batch
 
 
 @torch.no_grad()
@@ -20,13 +20,8 @@ def count_classes(objective: Objective, leaves: list[Tensor]) -> int | None:
     if objective.custom is not None:
         return None
     x, target = objective.batch(leaves)
-    try:
-        with objective.evaluating(), objective.precision():
-            output = objective.module(x)
-    except InputError:
-        raise
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise unfit_batch(leaves, error) from error
+    with refusing_misfits(leaves), objective.evaluating(), objective.precision():
+        output = objective.module(x)
     if isinstance(objective.convex, Logistic | Softmax):
         return max(2, objective.convex.outputs)
     tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
@@ -42,8 +37,8 @@ def count_classes(objective: Objective, leaves: list[Tensor]) -> int | None:
             else "no tensors"
         )
         raise InputError(
-            f"The default loss, cross-entropy, needs a score per class and integer labels, but there are {found}. "
-            "Convert the labels with .long(), or pass loss=, such as torch.nn.MSELoss() for a regression."
+            f"The default loss, cross-entropy, needs a score per class and integer labels, but there are "
+            f"{found}. Convert the labels with .long(), or pass loss=, such as nn.MSELoss() for a regression."
         )
     return None
 
@@ -76,7 +71,8 @@ def label_check(objective: Objective, classes: int | None) -> Check | None:
         label = target[wrong][0].item()
         return (
             wrong,
-            f"label {label:g} is out of range, as the model takes {allowed}. Recode the labels or widen the model.",
+            f"label {label:g} is out of range, as the model takes {allowed}. "
+            "Recode the labels or widen the model.",
         )
 
     return check
@@ -98,6 +94,10 @@ def hits(objective: Objective, output: Tensor, target: Tensor) -> tuple[Tensor, 
         or objective.given_loss is losses.binary_cross_entropy
     ):
         predicted, target = output > 0, target > 0.5
+    elif type(objective.given_loss) is torch.nn.BCELoss:
+        predicted, target = output > 0.5, target > 0.5
+    elif losses.is_cross_entropy(objective.given_loss) and output.shape == target.shape:
+        predicted, target = output.argmax(1), target.argmax(1)
     else:
         predicted = (
             output.argmax(1)
@@ -106,4 +106,5 @@ def hits(objective: Objective, output: Tensor, target: Tensor) -> tuple[Tensor, 
         )
     if predicted is None or predicted.shape != (truth := true_classes(objective, target)).shape:
         return None
-    return (predicted == truth).sum(), (truth >= 0).sum()
+    counted = losses.labelled(objective.given_loss, truth)
+    return ((predicted == truth) & counted).sum(), counted.sum()

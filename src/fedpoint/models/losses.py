@@ -36,6 +36,19 @@ def is_plain_cross_entropy(loss: Loss | None) -> bool:
     return loss is None or loss is functional.cross_entropy
 
 
+def labelled(loss: Loss | None, labels: Tensor) -> Tensor:
+    """Which of the class numbers count."""
+    return (labels >= 0) & (labels != getattr(loss, "ignore_index", IGNORED_LABEL))
+
+
+def mean_weight(loss: Loss | None, target: Tensor) -> Tensor | None:
+    """What a cross-entropy over class numbers divides its sum by. None for any other loss."""
+    if not is_cross_entropy(loss) or target.is_floating_point() or getattr(loss, "reduction", "") == "sum":
+        return None
+    counted, weights = labelled(loss, target.long()), getattr(loss, "weight", None)
+    return (counted if weights is None else weights[target.long() * counted] * counted).double().sum()
+
+
 def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
     return functional.cross_entropy(_widened(output), target if target.is_floating_point() else target.long())
 

@@ -1,6 +1,5 @@
 """A module and its loss as a function of explicit parameters, buffers and a batch."""
 
-import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,9 +12,10 @@ from fedpoint.data import trees
 from fedpoint.errors import InputError
 from fedpoint.models import losses
 from fedpoint.models.convex import ConvexModel
+from fedpoint.models.copying import copy_module
 from fedpoint.models.layout import Layout, buffer_layouts, named_tensors, trainable_layout
 from fedpoint.models.losses import Loss
-from fedpoint.models.references import Watch
+from fedpoint.models.references import Watch, is_library
 
 Slots = list[tuple[dict[str, Any], str]]
 """Every place where a module keeps one tensor."""
@@ -38,24 +38,37 @@ class Objective:
     ) -> None:
         if objective is None and not (isinstance(structure, tuple) and len(structure) == 2):
             raise InputError(
-                f"A batch holds {', '.join(trees.leaf_names(structure))}, not a pair (x, y). Give each client "
-                "such a pair, or pass objective=lambda model, batch: ... to say how a batch gives a loss."
+                f"A batch holds {', '.join(trees.leaf_names(structure))}, not a pair (x, y). Give each "
+                "client such a pair, or pass objective=lambda model, batch: ... to say how it gives a loss."
             )
-        self.module = copy.deepcopy(model).to(device)
+        self.module = copy_module(model).to(device)
         self.structure, self.device, self.autocast = structure, device, autocast
         self.custom = objective
         self.convex = self.module if isinstance(self.module, ConvexModel) and objective is None else None
-        if isinstance(loss, nn.Module):
-            loss = copy.deepcopy(loss).to(device)
+        # A user's own loss is not copied unless it must move, so that it can be retuned between rounds.
+        if isinstance(loss, nn.Module) and (
+            is_library(type(loss).__module__)
+            or any(one.device != device for one in named_tensors(loss).values())
+        ):
+            loss = copy_module(loss).to(device)
         self.given_loss = self.convex.loss if self.convex and loss is None else loss
         self.entry_loss = losses.unreduced(self.given_loss)
         self.plain_labels = False
         """Whether the loss is the plain cross-entropy of one checked label per row."""
+        self._takes_labels = losses.is_cross_entropy(self.given_loss)
+        # What the survey finds out.
+        self.opaque = self.reentrant = self.swaps_data = self.padding_index = False
 
         # A model in training mode keeps its parts' modes, so that a backbone can be held in eval mode.
-        if not self.module.training:
-            self.module.train()
         parts = list(self.module.modules())
+        self._held = [part for part in parts if self.module.training and not part.training]
+        self.own_modes = any(
+            type(part).train is not nn.Module.train or isinstance(part, torch.jit.ScriptModule)
+            for part in parts
+        )
+        """Whether more than the `training` flags tells the modes apart."""
+        if self.own_modes or not self.module.training:
+            self._train()
         for part in parts:
             if isinstance(part, nn.Embedding | nn.EmbeddingBag):
                 part.sparse = False
@@ -67,13 +80,20 @@ class Objective:
         self.tensors = named_tensors(self.module)
         self._slots = _find_slots(parts, self.tensors)
         self._parameter_slots = [self._slots[name] for name in self.layout.names]
+        hooks = (self.tensors[name]._backward_hooks or {} for name in self.layout.names)
+        self.gradient_hooks = [(index, hook) for index, own in enumerate(hooks) for hook in own.values()]
         self.carried: dict[str, Layout] = {}
         self.carry([])
         self.watch = Watch([self.module, loss, objective], self.module)
 
     def surroundings(self) -> Hashable:
-        """A value that changes when something does that the user's code refers to, such as a loss's weight."""
+        """A value that changes with anything that the user's code refers to, such as a loss's weight."""
         return self.watch.changes()
+
+    def _train(self) -> None:
+        self.module.train()
+        for part in self._held:
+            part.training = False
 
     def carry(self, names: Sequence[str]) -> None:
         """Make these tensors, beside the trainable ones, arguments that each lane has its own copy of."""
@@ -119,16 +139,17 @@ class Objective:
         `row_weights` replace the mean over rows, where the loss is `separable`.
         """
         self.bind(parameters, buffers)
+        # `tensor.data = ...` would leave the caller's memory as it was.
+        homes = [(one, one.data) for one in (*parameters, *buffers)] if self.swaps_data else ()
         # A single row has no statistics of its own, so BatchNorm falls back on its running ones.
         with (
             self.precision(),
             switched_off(self._batch_norms) if self._batch_norms and len(leaves[0]) == 1 else nullcontext(),
         ):
-            if self.custom is not None:
-                value = self.custom(self.module, self.batch(leaves))
-            else:
-                x, target = self.batch(leaves)
-                value = self.loss(self.module(x), target, row_weights)
+            value = self.value(leaves, row_weights)
+        for tensor, home in homes:
+            if tensor.data_ptr() != home.data_ptr():
+                tensor.data = home.copy_(tensor.data)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise InputError(f"The loss must be a tensor with one number, the batch's mean, not {found}.")
@@ -138,6 +159,21 @@ class Objective:
             if owner[key] is not buffer:
                 buffer.copy_(owner[key].detach())
         return (value.reshape(()) if value.ndim else value).to(self.layout.dtype)
+
+    def value(self, leaves: Sequence[Tensor], row_weights: Tensor | None = None) -> Tensor:
+        """What the user's functions give for a batch, with the tensors that are bound."""
+        try:
+            if self.custom is not None:
+                return self.custom(self.module, self.batch(leaves))
+            x, target = self.batch(leaves)
+            return self.loss(self.module(x), target, row_weights)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise InputError(
+                "A batch has a single row, and BatchNorm has no running statistics to fall back on. "
+                "Use track_running_stats=True, or LayerNorm or GroupNorm."
+            ) from error
 
     def penalty(self, parameters: Sequence[Tensor]) -> Tensor | float:
         return self.convex.l2 / 2 * sum(p.square().sum() for p in parameters) if self.convex else 0.0
@@ -153,12 +189,25 @@ class Objective:
             return -(
                 likelihoods.mean() if row_weights is None else (likelihoods.flatten() * row_weights).sum()
             )
+        if self._takes_labels and not target.is_floating_point():
+            target = target.long()
+        elif self.entry_loss is not None and not target.is_floating_point():
+            target = target.to(self.layout.dtype)
         if row_weights is not None and self.entry_loss is not None:
             return (self.entry_loss(output, target).reshape(len(target), -1).mean(1) * row_weights).sum()
         return (self.given_loss or losses.cross_entropy)(output, target)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        return switched_off(self._training)
+        """Eval mode. A model's own `train` may work on its weights, so bind those first."""
+        return self._evaluating_by_its_own_rule() if self.own_modes else switched_off(self._training)
+
+    @contextmanager
+    def _evaluating_by_its_own_rule(self) -> Iterator[None]:
+        self.module.eval()
+        try:
+            yield
+        finally:
+            self._train()
 
 
 @contextmanager

@@ -1,25 +1,26 @@
 """What a few trial calls show about an objective, before any training."""
 
 import copy
-import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
 from fedpoint.errors import InputError
 from fedpoint.models import derivatives
+from fedpoint.models.first_call import FirstCall, generator_state, trial_tensors
+from fedpoint.models.first_call import first_line as first_line
 from fedpoint.models.objective import Objective, switched_off
 
 # Beyond this a step is bound by arithmetic, and a trial with two lanes might not fit in memory.
 _LARGEST_STACKABLE_BYTES = 2**31
 _TRIAL_ROWS = 4
+_DISAGREES = "stacking changes the model's loss or gradient"
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Survey:
     """The activations that the backward pass keeps, per row of a batch."""
     convolutions: bool = False
     moving: Sequence[str] = ()
-    """The buffers that training may change."""
+    """The buffers and frozen parameters that training may change."""
     python_state: bool = False
     """Whether a call changes Python objects, which a replay of its tensor operations would miss."""
     obstacle: str | None = None
@@ -37,124 +38,128 @@ class Survey:
     """Whether every call runs the same tensor operations, whatever the data."""
     paddable: bool = False
     """Whether rows of weight zero can fill up a batch without changing the result."""
+    differentiates: bool = False
+    """Whether the objective takes gradients itself, so that it needs autograd in evaluation too."""
 
 
-def survey(objective: Objective, leaves: list[Tensor]) -> Survey:
-    """Try the objective on a batch. It draws from the global generators, so isolate them around this."""
-    module = objective.module
-    objective.carry([name for name, _ in module.named_buffers()])
-    before = _python_state(module)
-    row_bytes, changed = _first_call(objective, leaves)
-    python_state = _python_state(module) != before
+def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient: bool) -> Survey:
+    """Try the objective on the first batch, or on the first that gives a gradient, and set it up to match.
+
+    It draws from the global generators, so isolate them around this.
+    """
+    module, tensors = objective.module, objective.tensors
+    named = (name for name, buffer in module.named_buffers() if buffer.layout == torch.strided)
+    objective.carry([name for name in named if name in tensors])
+    for leaves in batches:
+        call = FirstCall(objective, leaves)
+        if call.learns or not needs_gradient:
+            break
+    else:
+        raise InputError(
+            "The loss has no gradient in any trainable parameter, so nothing would train. Compute it without "
+            "detach, item, argmax, NumPy or no_grad, or give the method gradient=fp.ZerothOrder()."
+        )
+    objective.swaps_data, objective.reentrant = call.swaps_data, call.reentrant
+    objective.padding_index = call.padding_index
     all_buffers = objective.carried_names
     # A module's buffers move together, even if this batch happened to leave one as it was.
-    owners = {name.rpartition(".")[0] for name in changed}
-    moving = [name for name in all_buffers if name.rpartition(".")[0] in owners]
+    owners = {name.rpartition(".")[0] for name in call.changed_buffers}
+    moving = [name for name in all_buffers if name.rpartition(".")[0] in owners] + call.moving_parameters
     objective.carry(moving)
 
-    traceable = False
-    if python_state:
-        obstacle: str | None = "the model changes Python state or draws from Python's generators as it runs"
-    elif objective.recurrent:
-        obstacle = "recurrent layers cannot be stacked"
-    elif row_bytes * _TRIAL_ROWS + 8 * objective.layout.size > _LARGEST_STACKABLE_BYTES:
-        obstacle = "one client's step needs over 2 GB"
-    else:
-        leaves = [leaf[:_TRIAL_ROWS] for leaf in leaves]
-        obstacle = _stacking_obstacle(objective, leaves)
+    obstacle, traceable = _evident_obstacle(objective, call), False
+    if obstacle is None:
+        few = [leaf[:_TRIAL_ROWS] for leaf in leaves]
+        obstacle = _stacking_obstacle(objective, few, call.random)
         # vmap refuses whatever depends on the data, so it also vouches for a trace.
-        traceable = obstacle is None or (objective.autocast and _stacks_without_autocast(objective, leaves))
+        traceable = obstacle is None or (objective.autocast and _stacks_without_autocast(objective, few))
     if not traceable:
         # Such a model may branch, so one call does not show all that can move.
-        moving = all_buffers
+        moving = all_buffers + call.moving_parameters
         objective.carry(moving)
-    paddable = (
-        obstacle is None and not moving and objective.separable and _rows_are_independent(objective, leaves)
-    )
-    convolutions = any(isinstance(part, _ConvNd) for part in module.modules())
-    return Survey(row_bytes, convolutions, moving, python_state, obstacle, traceable, paddable)
-
-
-def _copies(objective: Objective) -> tuple[list[Tensor], list[Tensor]]:
-    """Parameters and buffers that a trial call is free to change."""
-    parameters = [
-        objective.tensors[name].detach().to(objective.layout.dtype, copy=True)
-        for name in objective.layout.names
-    ]
-    return parameters, [objective.tensors[name].clone() for name in objective.carried_names]
-
-
-def _first_call(objective: Objective, leaves: list[Tensor]) -> tuple[int, list[str]]:
-    parameters, buffers = _copies(objective)
-    kept: dict[int, int] = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    try:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            objective(
-                [parameter.requires_grad_() for parameter in parameters],
-                buffers,
-                [leaf.clone() for leaf in leaves],
-            )
-    except InputError:
-        raise
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise unfit_batch(leaves, error) from error
-    for tensor in (*parameters, *objective.tensors.values()):
-        kept.pop(tensor.untyped_storage().data_ptr(), None)
-    changed = [
-        name
-        for name, buffer in zip(objective.carried_names, buffers, strict=True)
-        if buffer._version or not torch.equal(buffer, objective.tensors[name])
-    ]
-    return max(sum(kept.values()), sum(leaf.nbytes for leaf in leaves)) // len(leaves[0]), changed
-
-
-def unfit_batch(leaves: Sequence[Tensor], error: Exception) -> InputError:
-    shapes = ", ".join(f"{leaf.dtype} {list(leaf.shape)}".removeprefix("torch.") for leaf in leaves)
-    return InputError(
-        f"The model and loss fail on a batch of {shapes}: {first_line(error)}. Check that they fit the data."
+    objective.opaque = not traceable
+    plain = obstacle is None and not moving and not call.counts_rows
+    return Survey(
+        row_bytes=call.row_bytes,
+        convolutions=any(isinstance(part, _ConvNd) for part in module.modules()),
+        moving=moving,
+        python_state=call.python_state,
+        obstacle=obstacle,
+        traceable=traceable,
+        paddable=plain and objective.separable and _rows_are_independent(objective, leaves),
+        differentiates=call.differentiates,
     )
 
 
-def first_line(error: object) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0].rstrip(".")[:200]
+def _evident_obstacle(objective: Objective, call: FirstCall) -> str | None:
+    hooked = any(part._backward_hooks or part._backward_pre_hooks for part in objective.module.modules())
+    large = call.row_bytes * _TRIAL_ROWS + 8 * objective.layout.size > _LARGEST_STACKABLE_BYTES
+    obstacles = {
+        "the model or loss changes Python state or draws from Python's generators": call.python_state,
+        "recurrent layers cannot be stacked": objective.recurrent,
+        "the model has hooks on its gradients": hooked or objective.gradient_hooks,
+        "the model or loss has a backward pass of its own": call.own_backward,
+        "the model assigns to its tensors' .data": call.swaps_data,
+        "one client's step needs over 2 GB": large,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def _python_state(module: nn.Module) -> Any:
-    def summary(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return id(value), value._version
-        if isinstance(value, list | dict | set):
-            return len(value)
-        return value if isinstance(value, int | float | str | None) else None
-
-    attributes = [{key: summary(value) for key, value in vars(part).items()} for part in module.modules()]
-    _, words, position, *_ = np.random.get_state()
-    return attributes, random.getstate(), np.asarray(words).tobytes(), position
-
-
-def _stacking_obstacle(objective: Objective, leaves: list[Tensor]) -> str | None:
-    twice = [[torch.stack([tensor, tensor]) for tensor in group] for group in (*_copies(objective), leaves)]
-    seed = twice[0][0].new_ones(2)
+def _stacking_obstacle(objective: Objective, leaves: list[Tensor], random: bool) -> str | None:
     try:
         with warnings.catch_warnings():
             # Without a batching rule vmap loops over the lanes, which is no better than sequential mode.
             warnings.filterwarnings("error", message=".*batching rule")
-            derivatives.loss_and_gradients(derivatives.stacked(objective), seed, *twice)
+            lane = _second_lane(objective, leaves)
+        return None if _agrees_with_a_plain_call(objective, leaves, None if random else lane) else _DISAGREES
     except Exception as error:
         return f"vmap cannot stack the model ({first_line(error)})"
-    return None
+
+
+def _second_lane(objective: Objective, leaves: list[Tensor]) -> list[Tensor]:
+    """Its loss, gradients and buffers, of two stacked lanes. A faulty rule of vmap tends to spare the first."""
+    parameters, buffers, leaves = (
+        [torch.stack(pair) for pair in zip(first, second, strict=True)]
+        for first, second in zip(
+            (*trial_tensors(objective, 0.99), leaves), (*trial_tensors(objective), leaves), strict=True
+        )
+    )
+    function, seed = derivatives.stacked(objective), parameters[0].new_ones(2)
+    results = derivatives.loss_and_gradients(function, seed, parameters, buffers, leaves)
+    return [tensor[1] for tensor in (*results, *buffers)]
+
+
+def _agrees_with_a_plain_call(objective: Objective, leaves: list[Tensor], lane: list[Tensor] | None) -> bool:
+    """False only for a difference that neither rounding nor random draws explain."""
+    if objective.autocast or min(dtype.itemsize for dtype in objective.layout.dtypes) < 4:
+        return True
+    parts = (part for part in objective.module.modules() if part.training and not isinstance(part, _NormBase))
+    draws = generator_state(objective.device)
+    with switched_off(list(parts) if lane is None else []):
+        parameters, buffers = trial_tensors(objective)
+        seed, batch = parameters[0].new_ones(()), [leaf.clone() for leaf in leaves]
+        plain = [*derivatives.loss_and_gradients(objective, seed, parameters, buffers, batch), *buffers]
+        if generator_state(objective.device) != draws:
+            return True
+        lane = lane or _second_lane(objective, leaves)
+    # With TF32 on a GPU, rounding flips enough ReLUs to move a deep network's gradient by a tenth.
+    tolerance = 1e-6 if seed.dtype == torch.float64 else 0.02 if seed.is_cpu else 0.5
+    for group in (slice(1), slice(1, len(parameters) + 1), slice(len(parameters) + 1, None)):
+        if plain[group]:
+            found, wanted = (torch.cat([one.flatten() for one in each[group]]) for each in (lane, plain))
+            if (found.to(seed) - wanted.to(seed)).norm() > tolerance * wanted.to(seed).norm():
+                return False
+    return True
 
 
 def _stacks_without_autocast(objective: Objective, leaves: list[Tensor]) -> bool:
     exact = copy.copy(objective)
     exact.autocast = False
-    return _stacking_obstacle(exact, leaves) is None
+    try:
+        _second_lane(exact, leaves)
+    except Exception:
+        return False
+    return True
 
 
 @torch.no_grad()
@@ -162,10 +167,10 @@ def _rows_are_independent(objective: Objective, leaves: list[Tensor]) -> bool:
     """Whether each row's output is the same alone, and beside rows of NaN, as in the whole batch."""
     if len(leaves[0]) < 2:
         return False
-    parameters, _ = _copies(objective)
+    parameters, _ = trial_tensors(objective)
     # Parameters that start at zero, as adapters do, could hide a path between rows.
     objective.bind([parameter.add_(torch.randn_like(parameter), alpha=0.01) for parameter in parameters], [])
-    poisoned = [leaf.clone() for leaf in leaves]
+    poisoned = [leaf[:_TRIAL_ROWS].clone() for leaf in leaves]
     for leaf in poisoned:
         if leaf.is_floating_point():
             leaf[1:] = torch.nan

@@ -14,7 +14,7 @@ from fedpoint.conditions.participation import Participation
 from fedpoint.data.clients import Pool, Streamed, Target, client_weights, numbers_only, read_clients
 from fedpoint.errors import InputError, NoGuarantee, check_choice, check_count, check_number
 from fedpoint.methods.fedgd import FedGD
-from fedpoint.models.convex import ConvexModel, Logistic, Ridge, Softmax
+from fedpoint.models.convex import ConvexModel, has_closed_form
 from fedpoint.models.problem import ConvexProblem
 from fedpoint.theory.bounds.arguments import check_delta
 from fedpoint.theory.constants import Constants
@@ -93,13 +93,6 @@ def plan(
         bytes_down=round(messages * _largest_message(downlink, problem.size)),
         guarantee=frame,
     )
-
-
-def has_closed_form(model: nn.Module) -> bool:
-    """Whether this is a built-in convex model that nothing has been changed on."""
-    changed = model._forward_hooks or model._forward_pre_hooks or {"forward", "loss"} & set(vars(model))
-    trains_all = all(parameter.requires_grad for parameter in model.parameters())
-    return type(model) in (Logistic, Softmax, Ridge) and trains_all and not changed
 
 
 def _checked(conditions: Conditions) -> Conditions:

@@ -1,13 +1,14 @@
 """From a user's model, data and method to a worker that can train on them."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpoint import streams
 from fedpoint.data import trees
 from fedpoint.data.clients import ClientData, Pool, Streamed, Target, numbers_only, read_clients
 from fedpoint.engines.simulator.convex_worker import ConvexWorker
@@ -19,49 +20,65 @@ from fedpoint.engines.simulator.trial_models import differing_constants
 from fedpoint.engines.simulator.worker import Worker
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
-from fedpoint.models import labels
-from fedpoint.models.convex import ConvexModel, Logistic, Ridge, Softmax
+from fedpoint.models import labels, losses
+from fedpoint.models.convex import ConvexModel, has_closed_form
+from fedpoint.models.first_call import refusing_misfits, trial_tensors
 from fedpoint.models.layout import Layout, trainable_layout
 from fedpoint.models.objective import Objective
 from fedpoint.models.survey import Survey, survey
 
 _LARGEST_TRIAL_BATCH = 256
+_MOST_TRIAL_CLIENTS = 16
 
 
 class Assembly:
-    """The checked data, the objective, and what trial calls showed about it. `models` are the trials' starts."""
+    """The checked data, the objective, and what trial calls showed. `models` are the trials' starts."""
 
     def __init__(self, models: Sequence[nn.Module], clients: Any, method: Method, options: Options) -> None:
         self.models, self.options, self.device = models, options, options.chosen_device()
         model = models[0]
         self.target = Target(trainable_layout(model).dtypes[0], self.device)
-        self.closed_form = _has_closed_form(model) and options.loss is None and options.objective is None
+        self.closed_form = has_closed_form(model) and options.loss is None and options.objective is None
         if isinstance(model, ConvexModel) and options.precision is not None:
             raise InputError("The convex models work in their own precision. Leave precision out.")
         self.classes: int | None = None
-        with seeded(0, self.device):
-            self.data = self._read(clients, "Client {}")
+        self.drift: Callable[[int], Any] | None = clients if callable(clients) else None
+        with seeded(self._key(0) if self.drift else 0, self.device):
+            self.data = self._read(self.drift(0) if self.drift else clients, "Client {}")
             autocast = options.precision == "bf16"
             self.objective = Objective(
                 model, options.loss, options.objective, self.data.structure, self.device, autocast
             )
             self.batch = method.largest_batch(int(self.data.sizes.max()))
-            sample = partial(
-                self.data.walk, min(self.batch, _LARGEST_TRIAL_BATCH), int(self.data.sizes.argmax())
-            )
-            self.classes = labels.count_classes(self.objective, next(sample()))
+            self._trial_rows = min(self.batch, _LARGEST_TRIAL_BATCH)
+            leaves = next(self._trial_batches())
+            self._tried_shapes = {tuple(leaf.shape[1:] for leaf in leaves)}
+            self.classes = labels.count_classes(self.objective, leaves)
             self._require_labels(self.data)
-            self.survey = self._survey(next(sample()))
+            self.survey = self._survey(method)
+            self._require_fit(self.data)
         self.objective.carry(list(dict.fromkeys([*self.survey.moving, *differing_constants(models)])))
 
     def read(self, clients: Any, label: str = "Client {}") -> ClientData:
         """More data of the same kind: a test set, or the clients of a later round."""
         with seeded(0, self.device):
-            data = self._read(clients, label)
+            return self._checked(self._read(clients, label))
+
+    def read_round(self, round: int) -> ClientData:
+        """Drifting data. What its function draws from the global generators depends on the seed and round."""
+        assert self.drift is not None
+        with seeded(self._key(round), self.device):
+            return self._checked(self._read(self.drift(round), f"Client {{}} in round {round}"))
+
+    def _key(self, round: int) -> int:
+        return streams.round_key(self.options.seed, "drift", round)
+
+    def _checked(self, data: ClientData) -> ClientData:
         if data.structure != self.data.structure:
             own, wanted = (", ".join(trees.leaf_names(one.structure)) for one in (data, self.data))
-            raise InputError(f"{label.format(0)} holds {own}, but the training data holds {wanted}.")
+            raise InputError(f"{data.label.format(0)} holds {own}, but the training data holds {wanted}.")
         self._require_labels(data)
+        self._require_fit(data)
         return data
 
     def _read(self, clients: Any, label: str) -> ClientData:
@@ -77,9 +94,33 @@ class Assembly:
         if (check := labels.label_check(self.objective, self.classes)) is not None:
             data.require(check)
 
-    def _survey(self, leaves: list[Tensor]) -> Survey:
+    def _require_fit(self, data: ClientData) -> None:
+        """Try rows of each new shape now, so that a misfit is named and does not end a long run."""
+        objective = self.objective
+        for shapes, client in list(data.row_shapes.items())[:_MOST_TRIAL_CLIENTS]:
+            if shapes not in self._tried_shapes:
+                self._tried_shapes.add(shapes)
+                leaves, (parameters, buffers) = (
+                    next(data.walk(self._trial_rows, client)),
+                    trial_tensors(objective),
+                )
+                with refusing_misfits(leaves, f"{data.label.format(client)}: "), torch.enable_grad():
+                    objective.bind(
+                        [p.requires_grad_(self.survey.differentiates) for p in parameters], buffers
+                    )
+                    with objective.evaluating(), objective.precision():
+                        objective.value(leaves)
+
+    def _trial_batches(self) -> Iterator[list[Tensor]]:
+        """A batch from each of the largest clients."""
+        sizes = self.data.sizes
+        yield next(self.data.walk(self._trial_rows, int(sizes.argmax())))
+        for client in np.argsort(-sizes, kind="stable")[1:_MOST_TRIAL_CLIENTS].tolist():
+            yield from islice(self.data.walk(self._trial_rows, client), 1)
+
+    def _survey(self, method: Method) -> Survey:
         if not self.closed_form:
-            return survey(self.objective, leaves)
+            return survey(self.objective, self._trial_batches(), getattr(method, "gradient", None) is None)
         assert self.objective.convex is not None
         # The trials of one client share its rows, when they take them all.
         sharing = self.options.trials if self.batch == self.data.sizes.max() else 1
@@ -123,16 +164,8 @@ class Assembly:
         if self.classes is None or not isinstance(data, Pool) or self.classes * len(data.sizes) > 2**24:
             return None
         classes = labels.true_classes(self.objective, data.leaves[-1]).cpu().numpy()
-        if classes.ndim != 1 or classes.min() < 0:
+        counted = losses.labelled(self.objective.given_loss, torch.from_numpy(classes)).numpy()
+        if classes.ndim != 1 or (classes[counted] >= self.classes).any():
             return None
-        cells = np.repeat(np.arange(len(data.sizes)) * self.classes, data.sizes) + classes
+        cells = (np.repeat(np.arange(len(data.sizes)) * self.classes, data.sizes) + classes)[counted]
         return np.bincount(cells, minlength=len(data.sizes) * self.classes).reshape(-1, self.classes)
-
-
-def _has_closed_form(model: nn.Module) -> bool:
-    """Whether this is a built-in convex model that nothing has been changed on."""
-    hooked = (
-        model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model) or "loss" in vars(model)
-    )
-    trains_all = all(parameter.requires_grad and parameter.itemsize >= 4 for parameter in model.parameters())
-    return type(model) in (Logistic, Softmax, Ridge) and trains_all and not hooked

@@ -1,6 +1,7 @@
 """Measuring the server's models on held-out data."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from fedpoint.data.clients import ClientData, client_weights
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
-from fedpoint.models import labels
+from fedpoint.models import labels, losses
 
 _BATCH_BYTES = {"cpu": 2**23, "cuda": 2**30}
 Values = dict[str, NDArray[np.float64]]
@@ -53,8 +54,9 @@ class Evaluator:
         _check_metrics(metrics, [*taken_names, *self.columns], self.test is not None)
         self.columns += metrics
         self._rows_at_once = max(1, _BATCH_BYTES[assembly.device.type] // assembly.survey.row_bytes)
-        self._stacks = (
-            assembly.survey.obstacle is None and not assembly.survey.convolutions and not self.metrics
+        survey, self._autograd = assembly.survey, assembly.survey.differentiates
+        self._stacks = not (
+            survey.obstacle or survey.convolutions or self.metrics or self.objective.own_modes
         )
 
     def measure(self, server: State, training: ClientData) -> Values:
@@ -95,52 +97,71 @@ class Evaluator:
         return values
 
     def _tensors(self, server: State, trials: int | slice) -> tuple[list[Tensor], list[Tensor]]:
-        parameters, *buffers = (layout.views(server[name][trials]) for name, layout in self.layouts.items())
-        return parameters, [buffer.clone() for group in buffers for buffer in group]
+        """Copies, since a model may write to its own tensors as it runs."""
+        flat = {name: server[name][trials].clone() for name in self.layouts}
+        flat["x"].requires_grad_(self._autograd)
+        parameters, *buffers = (layout.views(flat[name]) for name, layout in self.layouts.items())
+        return parameters, [buffer for group in buffers for buffer in group]
 
-    @torch.no_grad()
+    @contextmanager
+    def _evaluating(self, tensors: tuple[list[Tensor], list[Tensor]]) -> Iterator[None]:
+        with torch.set_grad_enabled(self._autograd):
+            self.objective.bind(*tensors)
+            with self.objective.evaluating(), self.objective.precision():
+                yield
+
     def _means(self, server: State, data: ClientData, client: int | None) -> tuple[NDArray[np.float64], ...]:
         """Each trial's mean loss and accuracy."""
         trials, rows = len(server["x"]), int(data.sizes.sum() if client is None else data.sizes[client])
         # The size of a batch must not depend on the mode, as a loss need not be a plain mean over rows.
         together = min(trials, self._rows_at_once // min(rows, self._rows_at_once)) if self._stacks else 1
-        sums = server["x"].new_zeros(trials, 3, dtype=torch.float64)
+        sums = server["x"].new_zeros(trials, 4, dtype=torch.float64)
         score = (
             self._score if together == 1 else torch.vmap(self._score, (0, 0, None), randomness="different")
         )
-        with self.objective.evaluating(), self.objective.precision():
+        try:
             for first in range(0, trials, together):
                 which = first if together == 1 else slice(first, first + together)
-                tensors = self._tensors(server, which)
-                for leaves in data.walk(self._rows_at_once, client):
-                    sums[which] += score(*tensors, leaves)
-        loss, right, labelled = sums.T.cpu().numpy()
-        return loss / rows, np.divide(right, labelled, out=np.full(trials, np.nan), where=labelled > 0)
+                with self._evaluating(tensors := self._tensors(server, which)):
+                    for leaves in data.walk(self._rows_at_once, client):
+                        sums[which] += score(*tensors, leaves)
+        except Exception:
+            if together == 1:
+                raise
+            self._stacks = False  # In eval mode a model may take a path that vmap cannot.
+            return self._means(server, data, client)
+        totals, counts = sums.T.cpu().numpy().reshape(2, 2, trials).swapaxes(0, 1)
+        return tuple(np.divide(totals, counts, out=np.full((2, trials), np.nan), where=counts > 0))
 
     def _score(self, parameters: list[Tensor], buffers: list[Tensor], leaves: list[Tensor]) -> Tensor:
-        """A batch's summed loss, right answers and labels."""
+        """A batch's summed loss, what that sum is over, its right answers and its labels."""
         objective, batch = self.objective, self.objective.batch(leaves)
         objective.bind(parameters, buffers)
+        weight = hits = None
         if objective.custom is not None:
-            loss, hits = objective.custom(objective.module, batch), None
+            loss = objective.custom(objective.module, batch)
         else:
             output = objective.module(batch[0])
             loss, hits = objective.loss(output, batch[1]), labels.hits(objective, output, batch[1])
-        total = loss.reshape(()).double() * len(leaves[0])
-        return torch.stack([total, *(hits or [torch.zeros_like(total)] * 2)])
+            weight = None if objective.plain_labels else losses.mean_weight(objective.given_loss, batch[1])
+        loss = loss.detach().reshape(()).double()
+        if weight is None:
+            weight = torch.full_like(loss, len(leaves[0]))
+        else:
+            loss = loss.where(weight > 0, 0)
+        return torch.stack([loss * weight, weight, *(hits or [torch.zeros_like(loss)] * 2)])
 
-    @torch.no_grad()
     def _own_metrics(self, server: State, trial: int, data: ClientData, client: int | None) -> list[float]:
         """The user's metrics: on all outputs at once, or with an objective as the mean over batches."""
         objective, metrics = self.objective, self.metrics.values()
-        objective.bind(*self._tensors(server, trial))
+        tensors = self._tensors(server, trial)
         batches = (
             (objective.batch(leaves), len(leaves[0])) for leaves in data.walk(self._rows_at_once, client)
         )
-        with objective.evaluating(), objective.precision():
+        with self._evaluating(tensors):
             if objective.custom is not None:
                 table = [
-                    [rows, *(float(metric(objective.module, batch)) for metric in metrics)]
+                    [rows, *(_number(metric(objective.module, batch)) for metric in metrics)]
                     for batch, rows in batches
                 ]
                 return np.average(table, 0, [line[0] for line in table])[1:].tolist()
@@ -151,7 +172,11 @@ class Evaluator:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    return tensor.cpu().float() if tensor.dtype == torch.bfloat16 else tensor.cpu()
+    return tensor.detach().to("cpu", torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype)
+
+
+def _number(value: Any) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)
 
 
 def _is_per_client(test: Any, structure: trees.Structure) -> bool:

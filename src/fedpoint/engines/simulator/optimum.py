@@ -48,7 +48,7 @@ class Reference:
     def problem_at(self, round: int) -> ConvexProblem:
         if self.drift is None:
             return self.first
-        data = self.assembly.read(self.drift(round))
+        data = self.assembly.read_round(round)
         if self.trained_on.setdefault(round, digest := _digest(data)) != digest:
             raise NoGuarantee(
                 f"The proofs need the data of each round to be fixed in advance, but clients({round}) gave other "

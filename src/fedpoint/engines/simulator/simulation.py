@@ -68,9 +68,7 @@ class Simulation(Options):
             )
         self._drift = self.clients if callable(self.clients) else None
         models = starting_models(self.model, self.trials, self.seed, self.chosen_device())
-        self._assembly = assembly = Assembly(
-            models, self._drift(0) if self._drift else self.clients, self.method, self
-        )
+        self._assembly = assembly = Assembly(models, self.clients, self.method, self)
         self._data, population = assembly.data, len(assembly.data.sizes)
         participation = self.participation or Participation()
         participation.check(population)
@@ -183,7 +181,7 @@ class Simulation(Options):
 
     def _move_to(self, round: int) -> None:
         assert self._drift is not None
-        data = self._assembly.read(self._drift(round), f"Client {{}} in round {round}")
+        data = self._assembly.read_round(round)
         if len(data.sizes) != self._federation.population or not data.uniform >= self._data.uniform:
             raise InputError(
                 f"clients({round}) gives {len(data.sizes)} clients, or rows of several shapes, unlike "

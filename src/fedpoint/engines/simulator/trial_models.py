@@ -1,6 +1,5 @@
 """Each trial's model: from the user's module or factory to flat state, and back."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +7,11 @@ import torch
 from torch import nn
 
 from fedpoint import streams
+from fedpoint.engines.settings import describe_architecture
 from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
+from fedpoint.models.copying import copy_module
 from fedpoint.models.layout import Layout, named_tensors
 
 ModelSource = nn.Module | Callable[[], nn.Module]
@@ -19,7 +20,7 @@ ModelSource = nn.Module | Callable[[], nn.Module]
 def starting_models(source: ModelSource, trials: int, seed: int, device: torch.device) -> list[nn.Module]:
     """A copy of a module, which all trials start from, or a model per trial from a factory."""
     if isinstance(source, nn.Module):
-        models = [copy.deepcopy(getattr(source, "_orig_mod", source))]
+        models = [source]
     elif callable(source):
         models = []
         for trial in range(trials):
@@ -32,6 +33,7 @@ def starting_models(source: ModelSource, trials: int, seed: int, device: torch.d
     for model in models:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model factory must return an nn.Module, not a {type(model).__name__}.")
+        places: dict[int, str] = {}
         for name, parameter in model.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(
@@ -39,22 +41,26 @@ def starting_models(source: ModelSource, trials: int, seed: int, device: torch.d
                 )
             if parameter.requires_grad and not parameter.isfinite().all():
                 raise InputError(f"The model's {name} holds NaN or infinity. Start from finite weights.")
-    if len(models) > 1 and len({repr(_architecture(model)) for model in models}) > 1:
+            trains = parameter.requires_grad and parameter.numel()
+            if trains and (other := places.setdefault(parameter.data_ptr(), name)) != name:
+                raise InputError(
+                    f"The model's {other} and {name} share their memory, but would train apart. Tie them by "
+                    "assigning the parameter itself, not its .data, or part them with .clone()."
+                )
+    models = [getattr(model, "_orig_mod", model) for model in models]
+    if len(models) > 1 and len(set(map(describe_architecture, models))) > 1:
         raise InputError(
             "The model factory must make the same architecture each time; only the weights may differ."
         )
-    return models
-
-
-def _architecture(model: nn.Module) -> Any:
-    return model, [
-        (name, tensor.shape, tensor.requires_grad) for name, tensor in named_tensors(model).items()
-    ]
+    # The first is the template of the trained models, and even a factory's may hold the caller's modules.
+    return [copy_module(models[0]), *models[1:]]
 
 
 def differing_constants(models: Sequence[nn.Module]) -> list[str]:
     """Frozen parameters and buffers that are not the same in every trial, so that lanes cannot share them."""
     first, *others = (named_tensors(model) for model in models)
+    if any([t.shape for t in other.values()] != [t.shape for t in first.values()] for other in others):
+        raise InputError("The model factory must make buffers of the same shapes each time.")
     constants = (name for name, tensor in first.items() if not tensor.requires_grad)
     return [name for name in constants if any(not torch.equal(other[name], first[name]) for other in others)]
 
@@ -75,7 +81,7 @@ class TrainedModels(Sequence[nn.Module]):
         if isinstance(trial, range):
             return [self[one] for one in trial]
         if trial not in self._built:
-            model = self._built[trial] = copy.deepcopy(self._template)
+            model = self._built[trial] = copy_module(self._template)
             model.zero_grad()
             for name, layout in self._layouts.items():
                 layout.write(model, self._state[name][trial])

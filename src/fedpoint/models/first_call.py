@@ -1,0 +1,187 @@
+"""What one plain call of an objective shows, and the refusal of what no execution mode could train."""
+
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from fedpoint.errors import InputError
+from fedpoint.models.objective import Objective
+
+_SAMPLED_ENTRIES = 1024
+_BROADCAST = "Using a target size"
+
+
+class FirstCall:
+    def __init__(self, objective: Objective, leaves: list[Tensor]) -> None:
+        self.objective, self.differentiates = objective, False
+        # A teacher that starts equal to the model moves only once the model has.
+        parameters, buffers = trial_tensors(objective, 0.99)
+        frozen = {name: p for name, p in objective.tensors.items() if isinstance(p, nn.Parameter)}
+        frozen = {name: p for name, p in frozen.items() if not p.requires_grad}
+        samples = [_sample(parameter) for parameter in frozen.values()]
+        tensors = [*(parameter.requires_grad_() for parameter in parameters), *buffers, *frozen.values()]
+        homes = [tensor.detach() for tensor in tensors]
+        python, draws = self._python_state(), generator_state(objective.device)
+
+        self._kept: dict[int, int] = {}
+        with refusing_misfits(leaves), torch.enable_grad():
+            nodes = _nodes(self._measured(parameters, buffers, leaves))
+
+        self.python_state = self._python_state() != python or self._fills_buffers(leaves)
+        self.random = generator_state(objective.device) != draws
+        self.swaps_data = any(a.data_ptr() != b.data_ptr() for a, b in zip(tensors, homes, strict=True))
+        self.changed_buffers = [
+            name
+            for name, buffer in zip(objective.carried_names, buffers, strict=True)
+            if buffer._version or not torch.equal(buffer, objective.tensors[name])
+        ]
+        still = all(map(torch.equal, samples, map(_sample, frozen.values())))
+        self.moving_parameters = [] if still else list(frozen)
+        for tensor in (*parameters, *objective.tensors.values()):
+            self._kept.pop(tensor.untyped_storage().data_ptr() if _is_dense(tensor) else 0, None)
+        self.row_bytes = max(sum(self._kept.values()), sum(leaf.nbytes for leaf in leaves)) // len(leaves[0])
+        self._read_graph(nodes, parameters)
+
+    def _measured(self, parameters: list[Tensor], buffers: list[Tensor], leaves: list[Tensor]) -> Tensor:
+        def keep(tensor: Tensor) -> Tensor:
+            if _is_dense(tensor):
+                self._kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        def use(tensor: Tensor) -> Tensor:
+            self.differentiates = True
+            return tensor
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(keep, use):
+                return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):  # The transforms of torch.func refuse them.
+                raise
+            return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
+
+    def _python_state(self) -> Any:
+        def summary(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return id(value), value._version
+            if isinstance(value, list | dict | set):
+                return len(value)
+            return value if isinstance(value, int | float | str | None) else None
+
+        parts = self.objective.module.modules()
+        attributes = [{key: summary(value) for key, value in vars(part).items()} for part in parts]
+        _, words, position, *_ = np.random.get_state()
+        generators = random.getstate(), np.asarray(words).tobytes(), position
+        return attributes, generators, self.objective.surroundings()
+
+    def _fills_buffers(self, leaves: list[Tensor]) -> bool:
+        """Whether calls add buffers to the module. A cache may be shared by all clients, but not a statistic."""
+        objective = self.objective
+        added = {n: b.clone() for n, b in objective.module.named_buffers() if n not in objective.tensors}
+        if added:
+            parameters, buffers = trial_tensors(objective)
+            others = [leaf * 0.5 if leaf.is_floating_point() else leaf.clone() for leaf in leaves[:1]]
+            with torch.enable_grad():
+                objective([p.requires_grad_() for p in parameters], buffers, [*others, *leaves[1:]])
+        for name, before in added.items():
+            if not torch.equal(objective.module.get_buffer(name), before):
+                raise InputError(
+                    f"The model's buffer {name} starts as None and changes in training, so clients cannot "
+                    "each have their own. Register it with its final shape, or call the model once first."
+                )
+        return bool(added)
+
+    def _read_graph(self, nodes: set[Any], parameters: list[Tensor]) -> None:
+        reached = {id(node.variable): node.variable for node in nodes if _kind(node) == "AccumulateGrad"}
+        own = reached.keys() & map(id, parameters)
+        self.reentrant = any(_kind(node) == "CheckpointFunctionBackward" for node in nodes)
+        self.learns = bool(own) or self.reentrant
+        self.own_backward = any(isinstance(node, BackwardCFunction) for node in nodes)
+        lookups = [node for node in nodes if _kind(node) == "EmbeddingBackward0"]
+        self.padding_index = any(0 <= node._saved_padding_idx < 2**63 for node in lookups)
+        self.counts_rows = any(node._saved_scale_grad_by_freq for node in lookups)
+        for key in reached.keys() - own:
+            self._refuse_if_it_outlives_the_call(reached[key])
+
+    def _refuse_if_it_outlives_the_call(self, leaf: Tensor) -> None:
+        for name, tensor in self.objective.tensors.items():
+            if tensor is leaf:
+                raise InputError(
+                    f"The model also reaches {name} by another way, such as a plain list, which would not "
+                    "train. Read it from its module in forward, or keep it in an nn.ParameterList."
+                )
+        if isinstance(leaf, nn.Parameter) or any(one.value is leaf for one in self.objective.watch.found):
+            raise InputError(
+                f"The loss depends on a trainable tensor of shape {list(leaf.shape)} outside the copy of the "
+                "model that is trained. To use the model's weights, pass objective=lambda model, batch: ... "
+                "and read them from that argument (in a hook, from its module). Any other tensor must be "
+                "a parameter of the model to train, or have requires_grad_(False) to stay fixed."
+            )
+
+
+def trial_tensors(objective: Objective, scale: float = 1.0) -> tuple[list[Tensor], list[Tensor]]:
+    """Parameters and buffers that a trial call is free to change."""
+    layout = objective.layout
+    parameters = [objective.tensors[name].detach().to(layout.dtype) * scale for name in layout.names]
+    return parameters, [objective.tensors[name].clone() for name in objective.carried_names]
+
+
+def generator_state(device: torch.device) -> bytes:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Some of the entries, since a write through `.data` leaves no other sign."""
+    return tensor.flatten()[:: tensor.numel() // _SAMPLED_ENTRIES + 1].clone()
+
+
+def _kind(node: Any) -> str:
+    return type(node).__name__
+
+
+def _nodes(loss: Tensor) -> set[Any]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.view(()).grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return seen
+
+
+@contextmanager
+def refusing_misfits(leaves: Sequence[Tensor], label: str = "") -> Iterator[None]:
+    """Turn the errors of a call on these leaves into a refusal, which starts with `label`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", _BROADCAST)
+            yield
+    except InputError as error:
+        raise InputError(f"{label}{error}") from error.__cause__
+    except (RuntimeError, TypeError, ValueError, IndexError, UserWarning) as error:
+        shapes = ", ".join(f"{leaf.dtype} {list(leaf.shape)}".removeprefix("torch.") for leaf in leaves)
+        if str(error).startswith(_BROADCAST):
+            remedy = "Reshape the targets like the outputs, or the loss compares every row with every other."
+        elif "dtype" in str(error) and not leaves[0].is_floating_point():
+            remedy = "Integer data is kept as it is, so convert measurements with .float()."
+        else:
+            remedy = "Check that they fit the data."
+        raise InputError(
+            f"{label}The model and loss fail on a batch of {shapes}: {first_line(error)}. {remedy}"
+        ) from error
+
+
+def first_line(error: object) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].split(". ")[0].rstrip(".")[:200]
