@@ -6,13 +6,15 @@ on which other clients or trials are computed beside it.
 """
 
 import hashlib
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from fedpoint.arrays import on_device
 
 Indices: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = NDArray[np.int64]
@@ -26,10 +28,12 @@ _WORDS_IN_CACHE = 2**15
 
 def _scramble(words: Any) -> Any:
     """SplitMix64's output function, in place on an int64 array or tensor."""
+    unsigned = words.view(np.uint64) if isinstance(words, np.ndarray) else None
     for shift, factor in ((30, _FIRST_FACTOR), (27, _SECOND_FACTOR), (31, None)):
-        high = words >> shift
-        high &= (1 << (64 - shift)) - 1
-        words ^= high
+        if unsigned is None:
+            words ^= (words >> shift).bitwise_and_((1 << (64 - shift)) - 1)
+        else:
+            unsigned ^= unsigned >> shift
         if factor is not None:
             words *= factor
     return words
@@ -43,7 +47,7 @@ def round_key(seed: int, purpose: str, round: int) -> int:
 
 def keys(seed: int, purpose: str, trial: Indices | int, round: int, client: Indices | int) -> Keys:
     """One key for each pair of `trial` and `client`, which broadcast to at least one axis."""
-    pair = np.atleast_1d((np.asarray(trial, np.int64) << 32) + client)
+    pair = (np.array(trial, np.int64, ndmin=1) << 32) + client
     pair *= _INCREMENT
     pair += round_key(seed, purpose, round)
     return _scramble(pair)
@@ -63,8 +67,7 @@ def uniform(keys: Keys, count: int, like: Tensor) -> Tensor:
     """`[..., count]` uniform numbers strictly between 0 and 1, with the dtype and device of `like`."""
     double = like.dtype == torch.float64
     needed = count if double else (count + 1) // 2
-    starts = torch.from_numpy(keys.reshape(-1, 1)).to(like.device)
-    offsets = torch.arange(1, needed + 1, device=like.device) * _INCREMENT
+    starts, offsets = _starts(keys, like.device), _offsets(needed, like.device)
     out = like.new_empty(len(starts), count, dtype=torch.float64 if double else torch.float32)
     rows = max(1, _WORDS_IN_CACHE // max(needed, 1) if like.is_cpu else len(starts))
     digits = 52 if double else 23
@@ -80,13 +83,30 @@ def normal(keys: Keys, count: int, like: Tensor) -> Tensor:
 
 
 def signs(keys: Keys, count: int, like: Tensor) -> Tensor:
-    return uniform(keys, count, like).sub_(0.5).sign_()
+    """`[..., count]` values of -1 or 1, a bit each."""
+    drawn = _scramble(_starts(keys, like.device) + _offsets(-(-count // 64), like.device))
+    octets = _sign_table(like.dtype, like.device).index_select(0, drawn.view(torch.uint8).flatten().int())
+    return octets.view(*keys.shape, -1)[..., :count]
+
+
+@cache
+def _sign_table(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The eight signs of each byte."""
+    return ((torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2 - 1).to(device, dtype)
+
+
+def _starts(keys: Keys, device: torch.device) -> Tensor:
+    return on_device(keys.reshape(-1, 1), device)
+
+
+def _offsets(count: int, device: torch.device) -> Tensor:
+    return torch.arange(1, count + 1, device=device) * _INCREMENT
 
 
 def choose(keys: Keys, sizes: Indices, count: int) -> Indices:
     """For each of N keys, the first `count` entries of a uniform shuffle of `range(size)`: `[N, count]`.
 
-    Entries past a row's size are meaningless. The cost follows `count`, however large the size.
+    Entries past a row's size are 0. The cost follows `count`, however large the size.
     """
     sparse = sizes > 16 * count + 64
     if not sparse.any():

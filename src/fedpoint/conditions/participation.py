@@ -51,7 +51,7 @@ class Participation:
 
 
 def _from_mask(mask: NDArray[np.bool_]) -> Arrivals:
-    client, trial = np.divmod(np.flatnonzero(mask), mask.shape[1])
+    client, trial = np.divmod(mask.ravel().nonzero()[0], mask.shape[1])
     return Arrivals(trial, client)
 
 
@@ -204,5 +204,5 @@ class Buffered(Participation):
 def _checked_seconds(delays: ArrayLike) -> NDArray[np.float64]:
     seconds = np.array(np.asarray(delays), float)
     if seconds.ndim > 1 or not (np.isfinite(seconds) & (seconds > 0)).all():
-        raise InputError(f"Buffered's delays must be finite seconds above 0, not {delays}.")
+        raise InputError(f"Buffered's delays must be finite seconds above 0, not {delays!r}.")
     return seconds

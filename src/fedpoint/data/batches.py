@@ -66,6 +66,8 @@ def _draw(sampling: Sampling, keys: Keys, sizes: Indices, steps: int, width: int
         return np.broadcast_to((np.arange(width) % sizes[:, None])[:, None], (clients, steps, width))
     if sampling.fresh:
         return _shuffles(keys, sizes, steps, width)
+    if sampling.epochs == 1:
+        return _shuffles(keys, sizes, 1, needed).reshape(clients, steps, width)
     length = min(largest, needed)
     # Each pass fills this many places: with epochs, a whole number of batches.
     span = sizes if sampling.epochs is None else -(-sizes // width) * width

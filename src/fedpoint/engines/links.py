@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from fedpoint import streams
 from fedpoint.conditions.compression import Compressor
 from fedpoint.conditions.noise import Noise
 from fedpoint.methods.protocol import Method, State, Summary
+from fedpoint.models.layout import changed_buffers
 from fedpoint.streams import Indices, Keys
 
 Bytes = int | Tensor
@@ -39,7 +39,7 @@ def server_step(method: Method, exchange: str, server: State, summary: Summary) 
     if "lag" in mean:
         changed["x"] = changed["x"] + mean["lag"]
     if "buffers" in mean:
-        changed["buffers"] = (server["buffers"] + mean["buffers"]).to(server["buffers"].dtype)
+        changed["buffers"] = changed_buffers(server["buffers"], mean["buffers"])
     if "counters" in mean:
         changed["counters"] = mean["counters"]
     return changed
@@ -88,9 +88,10 @@ class Links:
         transmit: Transmit | None = None,
     ) -> tuple[Tensor, Bytes]:
         """What reaches the server of the clients' updates. It overwrites `update` and advances `state`."""
-        keys = partial(self.keys, trial=trial, round=round, client=client)
         if self.noise is not None:
-            update += self.noise.sample(keys("noise"), update.shape[1], round, update)
+            update += self.noise.sample(
+                self.keys("noise", trial, round, client), update.shape[1], round, update
+            )
         if self.mirror is not None:
             update -= state[self.mirror]
         size: Bytes = update.shape[1] * update.element_size()
@@ -99,12 +100,12 @@ class Links:
                 update += state["residual"]
             intended, carried_over = update, self.carries_errors_over
             update, size = (transmit or self.uplink.transmit)(
-                intended, keys("uplink"), contractive=carried_over
+                intended, self.keys("uplink", trial, round, client), contractive=carried_over
             )
             if "residual" in state:
                 torch.sub(intended, update, out=state["residual"])
         if self.mirror is not None:
-            state[self.mirror] += update
+            state[self.mirror].add_(update)
         return update, size
 
     @property

@@ -7,9 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedpoint.arrays import cast, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.streams import Indices
+
+
+def _along_rows(values: Tensor, entry: Tensor) -> Tensor:
+    return cast(values.unsqueeze(1) if entry.ndim == 2 else values, entry)
 
 
 class Totals:
@@ -19,16 +24,17 @@ class Totals:
         self.trials, self.aggregator, self.maxima = trials, aggregator, maxima
         self.weight = np.zeros(trials)
         self.sums: State = {}
+        self._spare: State = {}  # Fresh memory for each chunk's sum would cost more than the sum.
         self.kept: list[tuple[Tensor, Indices, NDArray[np.float64]]] = []
         """Updates, their trials and their weights, for an aggregator that needs them all."""
 
     def add(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> NDArray[np.bool_] | None:
-        """Count N lanes' replies, whose "update" may be overwritten. Returns which were good, unless all were."""
+        """Count N lanes' replies, whose "update" it may overwrite. Says which were good, unless all were."""
         if "update" in reply:
             reply = reply | {"update": self.aggregator.prepare(reply["update"])}
         sums, good = self._sum(reply, trial, weights), None
         # A bad value shows in the sums, so that good rounds need no look at each lane.
-        check = sum(total.sum() for name, total in sums.items() if name != "counters")
+        check = sum(total.sum().item() for name, total in sums.items() if name != "counters")
         if not math.isfinite(check):
             finite = torch.stack(
                 [entry.isfinite().reshape(len(trial), -1).all(1) for entry in reply.values()]
@@ -56,11 +62,11 @@ class Totals:
                 self.sums[name] = torch.maximum(self.sums[name], total)
             else:
                 self.sums[name] += total
+                self._spare[name] = total
 
     def _sum(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> State:
         device = next(iter(reply.values())).device
-        index = torch.from_numpy(trial).to(device, non_blocking=True)
-        column = torch.from_numpy(weights).to(device, non_blocking=True)
+        index, column = on_device(trial, device), on_device(weights, device)
         sums = {}
         for name, entry in reply.items():
             shape = (self.trials, *entry.shape[1:])
@@ -70,9 +76,9 @@ class Totals:
                 peak = entry.new_full(shape, lowest).scatter_reduce_(0, targets, entry, "amax")
                 sums[name] = peak if name == "counters" else peak.where(entry.isfinite().all(), torch.nan)
             elif self.trials == 1:
-                sums[name] = (column.to(entry.dtype) @ entry).view(shape)
+                sums[name] = torch.matmul(cast(column, entry)[None], entry, out=self._spare.pop(name, None))
             else:
-                weighted = entry * (column[:, None] if entry.ndim == 2 else column).to(entry.dtype)
+                weighted = entry * _along_rows(column, entry)
                 sums[name] = entry.new_zeros(shape).index_add_(0, index, weighted)
         return sums
 
@@ -81,9 +87,9 @@ class Totals:
         if not self.sums:
             return {}
         device = next(iter(self.sums.values())).device
-        weight = torch.from_numpy(np.where(self.weight > 0, self.weight, 1)).to(device, non_blocking=True)
+        weight = on_device(self.weight + (self.weight == 0), device)
         means = {
-            name: total if name in self.maxima else total.div_(weight[:, None] if total.ndim == 2 else weight)
+            name: total if name in self.maxima else total.div_(_along_rows(weight, total))
             for name, total in self.sums.items()
         }
         if self.kept:

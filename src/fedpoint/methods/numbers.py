@@ -38,10 +38,6 @@ def as_number(values: Tensor) -> Number:
     return distinct.pop() if len(distinct) == 1 else values[:, None]
 
 
-def cast(number: Number, like: Tensor) -> Number:
-    return number.to(like.dtype) if isinstance(number, Tensor) else number
-
-
 def add_scaled(target: Tensor, vector: Tensor, scale: Number, divisor: Tensor | None = None) -> Tensor:
     """`target += scale * vector / divisor`."""
     if isinstance(scale, Tensor):

@@ -41,7 +41,7 @@ class Nesterov(ServerPart):
 
 @dataclass(frozen=True)
 class AdaptiveServer(ServerPart):
-    """`m = beta1 m + (1 - beta1) update`, then `x += lr m / (sqrt(v) + tau)`, with `v` starting at `tau^2`."""
+    """`m = beta1 m + (1 - beta1) update`, then `x += lr m / (sqrt(v) + tau)`; `v` starts at `tau^2`."""
 
     rule: Literal["adagrad", "adam", "yogi"]
     lr: Schedule | Tensor

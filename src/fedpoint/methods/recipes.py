@@ -53,7 +53,7 @@ class Scaffold(LocalMethod):
 
 @dataclass(frozen=True, kw_only=True)
 class FedVARP(LocalMethod):
-    """Local SGD whose server stands in for absent clients with their latest update (Jhunjhunwala et al., 2022)."""
+    """Local SGD in which absent clients count with their latest update (Jhunjhunwala et al., 2022)."""
 
     mirror: ClassVar[str] = "latest"
 
@@ -107,7 +107,7 @@ class FedAdagrad(FedAdam):
 
 @dataclass(frozen=True, kw_only=True)
 class DiLoCo(LocalMethod):
-    """AdamW on each client, which keeps its state, and Nesterov momentum on the server (Douillard et al., 2023)."""
+    """AdamW on each client, with state of its own, and outer Nesterov momentum (Douillard et al., 2023)."""
 
     lr: Schedule = 1e-3
     beta1: float = 0.9

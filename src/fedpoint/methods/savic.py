@@ -44,7 +44,7 @@ class SAVIC(LocalMethod):
     heavy_ball: bool = False
     correct_drift: bool = False
     ceiling: float | None = None
-    """Declares `D <= ceiling`. It also caps D's growth, draws each batch afresh and keeps the average iterate."""
+    """Declares `D <= ceiling`. It also caps D's growth, draws batches afresh and averages the iterates."""
     strong_convexity: float | None = None
     """The mu of that cap. None takes it from a built-in convex model, and 0 for any other."""
 
@@ -89,8 +89,9 @@ class SAVIC(LocalMethod):
     @classmethod
     def paper(cls, **settings: Any) -> Self:
         """The paper's experiment: a fresh statistic each round, beta 0.999 and heavy-ball momentum 0.9."""
-        preset: dict[str, Any] = {"statistic": "fresh-squares", "beta": 0.999, "heavy_ball": True}
-        return cls(**preset | {"relative_floor": 0.0} | settings)
+        preset: dict[str, Any] = {"statistic": "fresh-squares", "beta": 0.999, "relative_floor": 0.0}
+        preset["heavy_ball"] = True
+        return cls(**preset | settings)
 
     @classmethod
     def certified(cls, *, lr: float, floor: float, ceiling: float, **settings: Any) -> Self:
@@ -128,8 +129,8 @@ class SAVIC(LocalMethod):
     def check(self, setting: Setting) -> None:
         if setting.asynchronous and (shared := self.shared_scaling) and not shared.accumulated:
             raise InputError(
-                "A fresh statistic makes every round wait for an extra exchange, which Buffered clients do not "
-                "hold. Use statistic='accumulated' with a gradient scaling, or scope='local'."
+                "A fresh statistic makes every round wait for an extra exchange, which Buffered clients "
+                "do not hold. Use statistic='accumulated' with a gradient scaling, or scope='local'."
             )
 
     def parts(self) -> Sequence[Part]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.methods.numbers import Number, as_number, cast, is_used
+from fedpoint.arrays import cast
+from fedpoint.methods.numbers import Number, as_number, is_used
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import Batch, State, Summary
 from fedpoint.methods.steps import counter
@@ -68,8 +69,8 @@ class Rule:
             statistic, cast(1 / mass if self.kind.memory == "debiased" else 1 - decay, smoothed)
         )
 
-    def scaling(self, smoothed: Tensor) -> Tensor:
-        raw = smoothed.sqrt() if self.kind.squared else smoothed.abs()
+    def scaling(self, smoothed: Tensor, out: Tensor | None = None) -> Tensor:
+        raw = (torch.sqrt if self.kind.squared else torch.abs)(smoothed, out=out)
         if self.ceiling is not None:
             raw.clamp_(max=self.ceiling)  # AdaGrad's sum outgrows its clipped terms.
         if self.additive_floor:
@@ -139,14 +140,16 @@ class LocalScaling(Part):
 
     def begin(self, work: Work) -> None:
         work["earlier_updates"] = as_number(work["updates"])
+        work["spare"] = torch.zeros_like(work["smoothed"])  # New memory at each step would cost page faults.
 
     def step(self, work: Work, step: Step) -> None:
         rule = self.rule
         measured = rule.curvature(step.batch, work["y"]) if rule.kind.curvature else step.direction
         decay = rule.decay(1)
         mass = (1 - decay ** (work["earlier_updates"] + step.number)) / (1 - decay)
-        rule.smooth(work["smoothed"], measured.square() if rule.kind.squared else measured, decay, mass)
-        step.divisor = rule.scaling(work["smoothed"])
+        if rule.kind.squared:
+            measured = torch.mul(measured, measured, out=work["spare"])
+        step.divisor = rule.scaling(rule.smooth(work["smoothed"], measured, decay, mass), out=work["spare"])
 
     def finish(self, work: Work, steps: Tensor) -> State:
         work["updates"] = work["updates"] + steps[:, 0]

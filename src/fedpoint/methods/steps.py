@@ -7,7 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fedpoint.methods.numbers import Number, add_scaled, as_number, cast, decay_and_add
+from fedpoint.arrays import cast
+from fedpoint.methods.numbers import Number, add_scaled, as_number, decay_and_add
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import State, Summary
 
@@ -86,7 +87,7 @@ class DecoupledDecay(Part):
 
 @dataclass(frozen=True)
 class DriftCorrection(Part):
-    """`g += e - e_m`: `e_m` is the client's mean gradient in its last round, `e` the population's mean of those.
+    """`g += e - e_m`: `e_m` is a client's mean gradient in its last round, `e` the mean over all clients.
 
     They are kept in gradient units, so they stay right when the step or the scaling changes.
     """

@@ -41,7 +41,10 @@ class FastLayers(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in self.replacements and (result := self.replacements[function](*args, **kwargs)) is not None:
+        if (
+            function in self.replacements
+            and (result := self.replacements[function](*args, **kwargs)) is not None
+        ):
             self.rearranged = True
             return result
         try:

@@ -68,7 +68,7 @@ def trainable_layout(module: nn.Module) -> Layout:
 
 
 def buffer_layouts(buffers: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Layout]:
-    """Floating-point "buffers", which are averaged, and integer or bool "counters", which take the maximum."""
+    """Floating-point "buffers", which are averaged, and other "counters", which take the maximum."""
     floats = {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
     integers = {name: buffer for name, buffer in buffers.items() if name not in floats}
     layouts = {"buffers": Layout(floats, dtype), "counters": Layout(integers, torch.int64)}
@@ -76,5 +76,13 @@ def buffer_layouts(buffers: Mapping[str, Tensor], dtype: torch.dtype) -> dict[st
 
 
 def buffer_change(new: Tensor, old: Tensor) -> Tensor:
-    """`new - old` in float64, and exactly 0 where nothing changed, infinities included."""
-    return torch.where(new == old, 0, new.double() - old)
+    """`new - old` in float64: exactly 0 where nothing changed, and from 0 where `old` is infinite."""
+    return torch.where(new == old, 0, new.double() - _finite(old))
+
+
+def changed_buffers(old: Tensor, change: Tensor) -> Tensor:
+    return torch.where(change == 0, old, (_finite(old) + change).to(old.dtype))
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num(0, 0, 0)

@@ -55,10 +55,20 @@ def _only_read(node: fx.Node) -> bool:
     )
 
 
+def match_pooling_layouts(graph: fx.Graph) -> None:
+    """Give a pooling's gradient the layout of its images. With mixed layouts the CPU is five times slower."""
+    layout: dict[str, Any] = {"memory_format": torch.channels_last}
+    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default):
+        slopes, images = map(_value, node.args[:2])
+        if images.is_contiguous(**layout) and not slopes.is_contiguous(**layout):
+            with graph.inserting_before(node):
+                node.update_arg(0, graph.call_function(aten.clone.default, node.args[:1], layout))
+
+
 def defer_products(graph: fx.Graph) -> None:
-    """Return a large weight's gradient as its two factors, so that it can be multiplied straight into place."""
-    output = graph.output_node()
-    loss, *gradients = output.args[0]  # type: ignore[misc]
+    """Return a large weight's gradient as its two factors, to be multiplied straight into place."""
+    output: Any = graph.output_node()
+    loss, *gradients = output.args[0]
     with graph.inserting_before(output):
         output.args = ([loss, *(_factored(graph, gradient) for gradient in gradients)],)
     _drop_unused(graph)
@@ -84,9 +94,9 @@ def _factored(graph: fx.Graph, gradient: Any) -> Any:
     return factors
 
 
-def _batch_axes(transpose: fx.Node) -> list[int]:
+def _batch_axes(transpose: Any) -> list[int]:
     """The axes that a transpose of a stack of matrices swaps; none for a single matrix."""
-    return [axis % 3 for axis in transpose.args[1:]] if _value(transpose).ndim == 3 else []  # type: ignore[operator]
+    return [axis % 3 for axis in transpose.args[1:]] if _value(transpose).ndim == 3 else []
 
 
 def _may_alias(node: Any) -> bool:
@@ -95,7 +105,7 @@ def _may_alias(node: Any) -> bool:
 
 
 def _is_settled(factor: Any) -> bool:
-    """Whether a factor keeps its value until every gradient is in place: it is no parameter, nor a view of one."""
+    """Whether a factor keeps its value while gradients are put in place: it is no view of a parameter."""
     while factor.target is operator.getitem or _may_alias(factor):
         factor = factor.args[0]
     return not factor.meta.get("parameter", False)

@@ -30,13 +30,27 @@ def deposit(targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool) -> No
             plain_targets.append(target)
             plain.append(piece)
         else:
-            (target.addmm_ if target.ndim == 2 else target.baddbmm_)(*piece, beta=int(add))
+            _multiply_into(target, piece[0], piece[1], add)
     if plain:
         (torch._foreach_add_ if add else torch._foreach_copy_)(plain_targets, plain)
 
 
+def _multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    if (
+        target.ndim == 2
+        and target.is_cpu
+        and target.numel() > 2**18
+        and right.shape[0] <= 16
+        and not target.shape[0] % 8
+    ):
+        # A thin product into a target beyond the cache is twice as fast in bands of rows.
+        target, left = target.unflatten(0, (-1, 8)), left.unflatten(0, (-1, 8))
+        right = right.expand(target.shape[0], -1, -1)
+    (target.addmm_ if target.ndim == 2 else target.baddbmm_)(left, right, beta=int(add))
+
+
 class TracedGradient:
-    """`loss_and_gradients` for arguments of the example's shapes and, if they are stacked, any number of lanes."""
+    """`loss_and_gradients` for arguments of the example's shapes, with any number of lanes if stacked."""
 
     def __init__(self, function: LossFunction, layout: Layout, example: Arguments) -> None:
         self.compiled = self.kernels = False
@@ -58,7 +72,9 @@ class TracedGradient:
                 from fedpoint.models.kernels import layers
 
                 traces = [_trace(function, one, layers.REPLACEMENTS, layers.fuse_relus) for one in examples]
-                self.kernels = any(getattr(n.target, "namespace", "") == "fedpoint" for n in traces[0].graph.nodes)
+                self.kernels = any(
+                    getattr(n.target, "namespace", "") == "fedpoint" for n in traces[0].graph.nodes
+                )
                 return traces
             except Exception as error:
                 self.failure = f"no Triton kernels ({first_line(error)})"
@@ -81,7 +97,12 @@ class TracedGradient:
 
 
 def _call(
-    forward: Callable[..., Sequence[Piece]], seed: Tensor, parameters: Any, buffers: Any, leaves: Any, *weights: Tensor
+    forward: Callable[..., Sequence[Piece]],
+    seed: Tensor,
+    parameters: Any,
+    buffers: Any,
+    leaves: Any,
+    *weights: Tensor,
 ) -> Sequence[Piece]:
     return forward(seed.numel(), seed, *parameters, *buffers, *leaves, *weights)
 
@@ -92,11 +113,18 @@ def _resized(layout: Layout, arguments: Arguments, width: int | None) -> Argumen
     copy = Tensor.clone if width is None else lambda tensor: tensor[:1].repeat_interleave(width, 0)
     seed, parameters, *rest = tree_map(copy, arguments)
     flat = layout.flatten(parameters, *leading)
-    return seed, layout.views(flat if width is None else layout.new_rows(width, flat.device).copy_(flat)), *rest
+    return (
+        seed,
+        layout.views(flat if width is None else layout.new_rows(width, flat.device).copy_(flat)),
+        *rest,
+    )
 
 
 def _trace(
-    function: LossFunction, arguments: Arguments, replacements: Replacements, *fusions: Callable[[fx.Graph], None]
+    function: LossFunction,
+    arguments: Arguments,
+    replacements: Replacements,
+    *fusions: Callable[[fx.Graph], None],
 ) -> fx.GraphModule:
     tensors, structure = tree_flatten(arguments)
 
@@ -114,6 +142,11 @@ def _trace(
         return _trace(function, arguments, {})
     for node in module.graph.find_nodes(op="placeholder")[1 : 1 + len(arguments[1])]:
         node.meta["parameter"] = True
-    for rewrite in (rewrites.drop_idle_operations, rewrites.defer_products, *fusions):
+    for rewrite in (
+        rewrites.drop_idle_operations,
+        rewrites.match_pooling_layouts,
+        rewrites.defer_products,
+        *fusions,
+    ):
         rewrite(module.graph)
     return module

@@ -159,7 +159,8 @@ def _outcome(run: Run, finals: pd.DataFrame) -> list[str]:
         named = ", ".join(str(names[client] if names else client) for client in culprits[:5])
         more = f" and {len(culprits) - 5:,} more" if len(culprits) > 5 else ""
         sentences.append(
-            f"Left out for not being finite: {words.counted(len(run.drops), 'update')}, "
+            f"Left out{'' if 'reason' in run.drops else ' for not being finite'}: "
+            f"{words.counted(len(run.drops), 'update')}, "
             f"from {'client' if len(culprits) == 1 else 'clients'} {named}{more}."
         )
     return sentences

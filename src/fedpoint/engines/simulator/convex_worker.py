@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpoint.arrays import on_device
 from fedpoint.data.batches import Sampling
 from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.simulator.execution import Plan
-from fedpoint.engines.simulator.lanes import Lanes, on_device
+from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Rows, Worker
 from fedpoint.methods.numbers import Number, add_scaled
 from fedpoint.methods.protocol import Batch, Method, State
@@ -62,7 +63,7 @@ class ConvexWorker(Worker):
         return self.model.block(x, encoded, rows.weights(self.dtype) if rows.padded else None)
 
     def whole_clients(self, clients: Indices) -> Block:
-        """All rows of these clients. The same clients tend to return, so blocks are kept up to twice the data's size."""
+        """All rows of these clients. They tend to return, so blocks are kept up to twice the data's size."""
         key = clients.tobytes()
         if key not in self._blocks:
             sizes, offsets = self.data.sizes[clients], self.data.offsets[clients]

@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedpoint.arrays import cast, on_device
 from fedpoint.conditions.participation import Arrivals, Buffered, Participation
 from fedpoint.data.clients import ClientData, client_weights
 from fedpoint.engines.links import Bytes, Links, lag_of, payload_bytes, server_step
-from fedpoint.engines.simulator.lanes import Lanes, LaneStore, on_device
+from fedpoint.engines.simulator.lanes import Lanes, LaneStore
 from fedpoint.engines.simulator.worker import Worker
 from fedpoint.engines.totals import Totals
 from fedpoint.methods.protocol import Exchange, Method, State, Summary
@@ -34,7 +35,7 @@ class Outcome:
 
 
 class Federation:
-    """`x` is the `[T, P]` start, `buffers` the flat buffers beside it, `numbers` a sweep's `[T, 1]` columns."""
+    """`x` is the `[T, P]` start, `buffers` the flat buffers beside it, `numbers` a sweep's columns."""
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Federation:
         )
         clients = np.bincount(cohort.trial, minlength=self.trials)
         outcome = Outcome(
-            clients, np.full(self.trials, np.nan), *np.zeros((2, self.trials)), np.zeros(self.trials, bool)
+            clients, np.full(self.trials, np.nan), np.zeros(self.trials), np.zeros(self.trials), clients < 0
         )
         recipients, model_sent = cohort if starting is None else starting, False
         for exchange in self.server_method.exchanges(before, round):
@@ -107,17 +108,18 @@ class Federation:
             self._send_rest(message, recipients if queued else lanes, queued, outcome)
             totals = self._collect(exchange, message, lanes, round, outcome)
             self._update(exchange, totals, round, outcome)
-            outcome.diverged = (clients > 0) & (totals.weight == 0)
-        if not math.isfinite(self.server["x"].sum()):
+            held = slice(None) if exchange.trials is None else exchange.trials.cpu().numpy()
+            outcome.diverged[held] = ((clients > 0) & (totals.weight == 0))[held]
+        if not math.isfinite(self.server["x"].sum().item()):
             outcome.diverged |= ~self.server["x"].isfinite().all(1).cpu().numpy()
-        if outcome.diverged.any():
+        if np.count_nonzero(outcome.diverged):
             self.server = _choose(outcome.diverged, before, self.server)
         return outcome
 
     def _lanes(self, arrivals: Arrivals) -> Lanes:
         trial, client, staleness = arrivals
         lanes = Lanes(trial, self.streams[trial], client, self.sizes[client], self.weights[client], staleness)
-        if self.equal_sizes and self.running.all():
+        if self.equal_sizes and np.count_nonzero(self.running) == self.trials:
             return lanes
         usable = np.flatnonzero(self.running[trial] & (lanes.sizes > 0))
         return lanes.select(usable[np.argsort(-lanes.sizes[usable], kind="stable")])
@@ -158,8 +160,9 @@ class Federation:
 
     def _send_rest(self, message: State, lanes: Lanes, queued: bool, outcome: Outcome) -> None:
         rest = {name: entry for name, entry in message.items() if name != "x"}
-        self._count(outcome.bytes_down, lanes, self._bytes_beside_buffers(rest))
-        if queued:
+        if rest:
+            self._count(outcome.bytes_down, lanes, self._bytes_beside_buffers(rest))
+        if rest and queued:
             self._hold(rest, lanes)
 
     def _bytes_beside_buffers(self, entries: State) -> int:
@@ -197,7 +200,9 @@ class Federation:
             reply = method.reply(exchange.name, received, state, clients)
             size: Bytes = payload_bytes({name: entry for name, entry in reply.items() if name != "update"})
             if "update" in reply:
-                reply["update"], sent = self.links.upload(reply["update"], state, chunk.stream, round, chunk.client)
+                reply["update"], sent = self.links.upload(
+                    reply["update"], state, chunk.stream, round, chunk.client
+                )
                 size = size + sent + self.worker.buffer_bytes
                 reply |= clients.buffers()
                 self._relate_to_server(reply, received, chunk)
@@ -214,19 +219,22 @@ class Federation:
             discount = on_device((1.0 + lanes.staleness[:, None]) ** -0.5, reply["update"].device)
             for name in reply.keys() & {"update", "lag"}:
                 reply[name] *= discount.to(reply[name].dtype)
+        if self.asynchronous and "counters" in reply:  # A stale client must not turn them back.
+            reply["counters"] = reply["counters"].maximum(self.server["counters"][lanes.trial])
         if "buffers" in reply:
             reply["buffers"] = buffer_change(reply["buffers"], self.server["buffers"][lanes.trial])
 
     def _update(self, exchange: Exchange, totals: Totals, round: int, outcome: Outcome) -> None:
         heard = totals.weight > 0
-        if not heard.any():
-            outcome.train_loss.fill(np.nan)
+        if not totals.sums or not (count := np.count_nonzero(heard)):
             return
         mean, x = totals.means(), self.server["x"]
-        share = on_device(totals.weight[:, None] / self.total_weight, x.device).to(x.dtype)
+        share = cast(on_device(totals.weight[:, None] / self.total_weight, x.device), x)
         changed = server_step(self.server_method, exchange.name, self.server, Summary(mean, share, round))
-        self.server = self.server | (changed if heard.all() else _choose(heard, changed, self.server))
-        outcome.train_loss = np.where(heard, mean["loss"].cpu().numpy(), np.nan)
+        self.server = self.server | (
+            changed if count == self.trials else _choose(heard, changed, self.server)
+        )
+        np.copyto(outcome.train_loss, mean["loss"].cpu().numpy(), where=heard)
 
     def state_dict(self) -> State:
         groups = {

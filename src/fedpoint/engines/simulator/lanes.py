@@ -6,8 +6,8 @@ import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from fedpoint.arrays import on_device
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
 from fedpoint.operators.blocks import update_blocks
@@ -32,22 +32,17 @@ class Lanes(NamedTuple):
         return len(self.trial)
 
     def select(self, which: Any) -> "Lanes":
-        return Lanes._make(None if column is None else column[which] for column in self)  # type: ignore[index]
+        return Lanes._make(None if column is None else column[which] for column in self)
 
     def spread(self, by_trial: State) -> State:
         """Each lane's row of `[T, ...]` tensors, not to be written to."""
         if not by_trial:
             return {}
         first = next(iter(by_trial.values()))
-        if len(first) == 1:
+        if first.shape[0] == 1:
             return {name: entry.expand(self.width, *entry.shape[1:]) for name, entry in by_trial.items()}
         index = on_device(self.trial, first.device)
         return {name: entry.index_select(0, index) for name, entry in by_trial.items()}
-
-
-def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
 
 class LaneStore:
@@ -91,6 +86,6 @@ def _check_fits(size: int, device: torch.device, what: str) -> None:
     if size > _MOST_OF_FREE_MEMORY * free:
         raise InputError(
             f"Keeping {what} for every client and trial takes {size / 1e9:,.1f} GB, and {device} has "
-            f"{free / 1e9:,.1f} GB of memory free. Use fewer clients or trials, or a method and conditions that keep no "
-            "per-client state, such as FedAvg or SAVIC with a Cohort."
+            f"{free / 1e9:,.1f} GB of memory free. Use fewer clients or trials, or a method and "
+            "conditions that keep no per-client state, such as FedAvg or SAVIC with a Cohort."
         )

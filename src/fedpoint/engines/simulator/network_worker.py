@@ -48,7 +48,7 @@ class NetworkChunk(Chunk):
     worker: NetworkWorker
 
     def workspace(self, x: Tensor) -> Tensor:
-        return self.worker.stepper.space.models[: len(x)].copy_(x)
+        return self.worker.stepper.space.models[: x.shape[0]].copy_(x)
 
     def buffers(self) -> State:
         width = self.lanes.width

@@ -1,7 +1,8 @@
 """Gradients of a span of lanes, by the fastest means that the plan allows in this round."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedpoint.engines.simulator.cuda_graphs import CudaGraphs
-from fedpoint.engines.simulator.execution import Plan
+from fedpoint.engines.simulator.execution import NEVER, Plan
 from fedpoint.engines.simulator.workspace import Which, Workspace, as_index
 from fedpoint.methods.numbers import Number
 from fedpoint.models import derivatives
@@ -40,11 +41,16 @@ class Stepper:
         self._traces: dict[Any, TracedGradient | None] = {}
         self._tracing = self._compiling = False
         self._notes = {plan.compile_note} - {""}
+        self._round = -1
+        self._surroundings: Hashable = None
         self._seeds = torch.empty(0)
         self._seed_value: float | None = None
 
     def begin(self, lanes: int, round: int) -> None:
         """Make room for a chunk, and move on to the means that start in this round."""
+        if round != self._round:
+            self._round = round
+            self._watch_surroundings()
         stage = round >= self.plan.trace_from, round >= self.plan.compile_from
         if lanes > self.space.capacity or stage != (self._tracing, self._compiling):
             self._tracing, self._compiling = stage
@@ -54,6 +60,16 @@ class Stepper:
             # Cohorts of random size would otherwise outgrow the space again and again.
             self.space = Workspace(self.objective, lanes + lanes // 4 * bool(self.space.capacity))
             self._seeds, self._seed_value = self.space.models.new_empty(self.space.capacity), None
+
+    def _watch_surroundings(self) -> None:
+        """Traces and graphs hold Python values as constants, so they end when user code changes one."""
+        surroundings = self.objective.surroundings()
+        replaying = self._traces or self.graphs is not None
+        if self._surroundings not in (None, surroundings) and replaying:
+            self.plan = replace(self.plan, trace_from=NEVER, compile_from=NEVER)
+            self._traces, self.graphs = {}, None
+            self._notes.add("a value that the model or loss refers to changed, so steps are not replayed")
+        self._surroundings = surroundings
 
     def describe(self) -> str:
         traces = [trace for trace in self._traces.values() if trace is not None]
@@ -136,12 +152,11 @@ class Stepper:
             if key not in self._traces:
                 self._traces[key] = self._trace(function, arguments)
             if (trace := self._traces[key]) is not None:
-                lanes = 1 if single else len(leaves[0])
+                lanes = 1 if single else leaves[0].shape[0]
                 return trace.compiled_call if self._compiling and self.plan.compiles(lanes) else trace
         return partial(derivatives.loss_and_gradients, function)
 
-    def _trace(
-        self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
+    def _trace(self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
         try:
             return TracedGradient(function, self.objective.layout, arguments)
         except Exception as error:

@@ -3,21 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedpoint import streams
+from fedpoint.arrays import on_device
 from fedpoint.data.batches import Sampling, plan_batches
 from fedpoint.data.clients import ClientData
 from fedpoint.engines.simulator.execution import Plan, even_width
-from fedpoint.engines.simulator.lanes import Lanes, on_device
+from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.methods.protocol import Batch, Method, State
 from fedpoint.streams import Indices, Keys
 
 _MOST_PLANNED_ROWS = 2**22
 _PADDING_WORTH_A_CHUNK = 2**14
+_WIDEST_TABLE = 256
 
 
 class Worker(ABC):
@@ -68,8 +71,19 @@ class Rows:
 
     def weights(self, dtype: torch.dtype) -> Tensor:
         """Row weights that give each lane the mean over its real rows."""
-        counts, leaf = self.counts[:, None], self.leaves[0]
-        return on_device((np.arange(leaf.shape[1]) < counts) / counts, leaf.device).to(dtype)
+        width, device = self.leaves[0].shape[1], self.leaves[0].device
+        if width > _WIDEST_TABLE:
+            return _row_weights(self.counts, width, dtype, device)
+        return _row_weights_by_count(width, dtype, device).index_select(0, on_device(self.counts, device))
+
+
+def _row_weights(counts: Indices, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return on_device((np.arange(width) < counts[:, None]) / counts[:, None].clip(min=1), device).to(dtype)
+
+
+@lru_cache(maxsize=32)
+def _row_weights_by_count(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _row_weights(np.arange(width + 1), width, dtype, device)
 
 
 class Chunk(ABC):
@@ -117,9 +131,9 @@ class Chunk(ABC):
         losses, width = self._losses, self.lanes.width
         if not losses:
             return torch.zeros(width, dtype=self.worker.dtype, device=self.worker.device)
-        if len(losses[-1]) == width:
+        if losses[-1].shape[0] == width:
             return losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
-        met = (np.arange(width)[:, None] < [len(loss) for loss in losses]).sum(1)
+        met = (np.arange(width)[:, None] < [loss.shape[0] for loss in losses]).sum(1)
         return torch.nn.utils.rnn.pad_sequence(losses).sum(1).div_(on_device(met, self.worker.device))
 
 

@@ -5,7 +5,6 @@ Its addresses stay the same from round to round, so views of it and CUDA graphs 
 
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from fedpoint.models.objective import Objective
