@@ -222,7 +222,9 @@ def read_clients(clients: Any, target: Target, label: str = "Client {}") -> Clie
 def _open(entry: Any, label: str, client: int) -> Any:
     """A client as `_Rows` if it is in memory, else as it is."""
     if type(entry) is Subset and isinstance(whole := _open(entry.dataset, label, client), _Rows):
-        index = torch.as_tensor(entry.indices, dtype=torch.int64)
+        if (index := torch.as_tensor(entry.indices)).dtype == torch.bool:
+            raise InputError(f"{label.format(client)} is a Subset by a mask. Give it row numbers instead.")
+        index = index.long()
         return _Rows(whole.structure, [leaf[index] for leaf in whole.leaves], len(index))
     if type(entry) is TensorDataset:
         entry = entry.tensors

@@ -62,7 +62,7 @@ def as_tensor(leaf: Any, name: str) -> Tensor:
             array = np.asarray(leaf)
         except ValueError:
             raise InputError(
-                f"{name} has rows of different lengths. Pad them to one shape, or write a pair as a tuple, (x, y)."
+                f"{name} has rows of different lengths. Pad them, or write a pair as a tuple, (x, y)."
             ) from None
         if array.dtype.kind not in "biufc":
             raise InputError(

@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Mapping
+from enum import Enum
 from functools import partial
-from types import CodeType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from fedpoint.engines.checkpoints import fingerprint
+from fedpoint.models.references import PLAIN, Walk, is_library, is_users_function
 
 _LONGEST_LIST = 32
 _DEEPEST = 6
@@ -42,12 +44,14 @@ def describe(value: Any, depth: int = 0) -> Any:
         return {"function": inner(value.func), "arguments": inner(value.args), **inner(value.keywords)}
     if isinstance(value, nn.Module):
         plain = {key: entry for key, entry in vars(value).items() if _is_plain(entry) and key != "training"}
-        return {"name": type(value).__name__, **plain, **inner(dict(value.named_buffers()))}
-    return _describe_function(value)
+        code = {"code": digest} if (digest := digest_of_code(value)) else {}
+        return {"name": type(value).__name__, **plain, **inner(dict(value.named_buffers())), **code}
+    name, digest = _name(value), digest_of_code(value)
+    return name if digest is None else f"{getattr(value, '__name__', name)}, {digest}"
 
 
 def describe_architecture(model: nn.Module) -> str:
-    """The modules, their plain arguments and their tensors' shapes, but nothing that changes between processes."""
+    """The modules, their plain arguments and their tensors' shapes, but nothing that varies by process."""
     parts = (
         f"{name} {type(part).__name__}({part.extra_repr()})".strip() for name, part in model.named_modules()
     )
@@ -62,16 +66,49 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, bool | int | float | str)
 
 
-def _describe_function(function: Any) -> str:
-    """Its name and, for a user's own, a digest of its code and of the plain values that it refers to."""
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    code = getattr(function, "__code__", None)
-    if code is None or function.__module__.partition(".")[0] in ("torch", "sklearn", "numpy"):
-        return str(name)
-    referred = [cell.cell_contents for cell in function.__closure__ or ()]
-    referred += [*(function.__defaults__ or ()), *map(function.__globals__.get, code.co_names)]
-    text = repr([_instructions(code), [value for value in referred if _is_plain(value)]])
-    return f"{function.__name__}, {hashlib.sha256(text.encode()).hexdigest()[:8]}"
+def _name(value: Any) -> str:
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+def digest_of_code(value: Any, own: nn.Module | None = None) -> str | None:
+    """A digest of the user's code that this runs and of what that code reads. None if it runs none.
+
+    What the code writes to, such as a log, does not count, nor do the weights of `own`.
+    """
+    found = Walk([value, *_methods(value)], own, scratch=False).found
+    if not any(is_users_function(one.value) for one in found):
+        return None
+    # Modes are switched back and forth between runs.
+    text = repr([(_token(one.name), _token(one.value)) for one in found if one.name != "training"])
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _methods(value: Any) -> list[FunctionType]:
+    """Those of a part that a user wrote, such as a compressor, which is not simply called."""
+    kinds = (
+        [] if callable(value) else [kind for kind in type(value).__mro__ if not is_library(kind.__module__)]
+    )
+    members = (member for kind in kinds for name, member in vars(kind).items() if not name.startswith("__"))
+    return [member for member in members if isinstance(member, FunctionType)]
+
+
+def _token(value: Any) -> Any:
+    """The same for equal values in any process."""
+    if isinstance(value, (*PLAIN, Enum)):
+        return value
+    if is_users_function(value):
+        return _instructions(value.__code__)
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+        return fingerprint([value.detach()])
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, set | frozenset):
+        return sorted(repr(one) for one in value if isinstance(one, PLAIN))
+    return (
+        value.__name__
+        if isinstance(value, type | FunctionType | BuiltinFunctionType)
+        else type(value).__name__
+    )
 
 
 def _instructions(code: CodeType) -> Any:

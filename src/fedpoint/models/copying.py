@@ -15,7 +15,7 @@ def copy_module(module: nn.Module) -> nn.Module:
         twin = copy.deepcopy(module, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(
-            f"The model cannot be copied ({error}). Keep open files, locks and the like out of its attributes."
+            f"The model cannot be copied ({error}). Keep open files and locks out of its attributes."
         ) from error
     for parameter in module.parameters():
         for hook in (parameter._backward_hooks or {}).values() if parameter.requires_grad else ():

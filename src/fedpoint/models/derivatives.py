@@ -17,7 +17,7 @@ LossFunction = Callable[..., Tensor]
 
 
 class _PaddingInEveryLane(TorchFunctionMode):
-    """vmap joins the lanes' embedding tables into one, where `padding_idx` holds only the first lane's row."""
+    """vmap joins the lanes' embedding tables into one, where `padding_idx` holds only the first's row."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -82,7 +82,7 @@ class FirstCall:
         return attributes, generators, self.objective.surroundings()
 
     def _fills_buffers(self, leaves: list[Tensor]) -> bool:
-        """Whether calls add buffers to the module. A cache may be shared by all clients, but not a statistic."""
+        """Whether calls add buffers to the module. Clients may share a cache, but not a statistic."""
         objective = self.objective
         added = {n: b.clone() for n, b in objective.module.named_buffers() if n not in objective.tensors}
         if added:

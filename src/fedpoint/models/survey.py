@@ -117,7 +117,7 @@ def _stacking_obstacle(objective: Objective, leaves: list[Tensor], random: bool)
 
 
 def _second_lane(objective: Objective, leaves: list[Tensor]) -> list[Tensor]:
-    """Its loss, gradients and buffers, of two stacked lanes. A faulty rule of vmap tends to spare the first."""
+    """The loss, gradients and buffers of the second of two lanes. Faults of vmap tend to spare the first."""
     parameters, buffers, leaves = (
         [torch.stack(pair) for pair in zip(first, second, strict=True)]
         for first, second in zip(

@@ -31,7 +31,8 @@ class Record:
         return dict(zip(self._columns, means.tolist(), strict=True))
 
     def __repr__(self) -> str:
-        return f"Record(round={self.round}, metrics={self.metrics})"
+        known = (f", {name}={value:.4g}" for name, value in self.metrics.items() if not np.isnan(value))
+        return f"Record(round={self.round}{''.join(known)})"
 
 
 class History:

@@ -1,7 +1,4 @@
-"""What can be said of a run on a built-in convex model: constants, the distance to the optimum, the certificate."""
-
-from collections.abc import Callable
-from typing import Any
+"""What is known of a run on a built-in convex model: constants, distance to the optimum, certificate."""
 
 import numpy as np
 import torch
@@ -12,21 +9,20 @@ from fedpoint.data.clients import ClientData, Pool, client_weights
 from fedpoint.engines.checkpoints import fingerprint
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.errors import NoGuarantee
-from fedpoint.methods.protocol import Constants
+from fedpoint.methods.protocol import Constants, State
 from fedpoint.models.problem import ConvexProblem
 from fedpoint.theory.certificate import certificate
 
 
 class Reference:
-    """`drift` gives the clients of each round, if they change."""
-
-    def __init__(self, assembly: Assembly, drift: Callable[[int], Any] | None) -> None:
+    def __init__(self, assembly: Assembly) -> None:
         assert assembly.objective.convex is not None and isinstance(assembly.data, Pool)
-        self.assembly, self.drift, self.model = assembly, drift, assembly.objective.convex
+        self.assembly, self.drift, self.model = assembly, assembly.drift, assembly.objective.convex
         self.strongly_convex = self.model.l2 > 0
         self.first = self.problem = self._problem_of(assembly.data)
         self.optimum = self.problem.optimum() if self.strongly_convex else None
-        self.trained_on: dict[int, str] = {}
+        self.trained_on: dict[int, int] = {}
+        """A digest of each round's drifting data."""
         self._note(0, assembly.data)
 
     def _problem_of(self, data: ClientData) -> ConvexProblem:
@@ -51,8 +47,8 @@ class Reference:
         data = self.assembly.read_round(round)
         if self.trained_on.setdefault(round, digest := _digest(data)) != digest:
             raise NoGuarantee(
-                f"The proofs need the data of each round to be fixed in advance, but clients({round}) gave other "
-                "rows when it was called again. Seed it with the round."
+                f"The proofs need the data of each round to be fixed in advance, but clients({round}) gave "
+                "other rows when called again. Make it a function of the round alone."
             )
         return self._problem_of(data)
 
@@ -66,7 +62,19 @@ class Reference:
     def certificates(self, x: Tensor) -> NDArray[np.float64]:
         return certificate(self.problem, x)
 
+    def state_dict(self) -> State:
+        state = {} if self.optimum is None else {"optimum": self.optimum}
+        if self.trained_on:
+            state["trained_on"] = torch.from_numpy(np.array(list(self.trained_on.items()), np.int64))
+        return state
 
-def _digest(data: ClientData) -> str:
+    def load_state_dict(self, state: State) -> None:
+        if self.optimum is not None:
+            self.optimum = state["optimum"].to(self.optimum.device, copy=True)
+        if "trained_on" in state:
+            self.trained_on = dict(state["trained_on"].tolist())
+
+
+def _digest(data: ClientData) -> int:
     assert isinstance(data, Pool)
-    return fingerprint([torch.from_numpy(data.sizes), *data.leaves])
+    return int(fingerprint([torch.from_numpy(data.sizes), *data.leaves]), 16) >> 1

@@ -1,14 +1,32 @@
-"""The global generators, which dropout and users' transforms draw from: seeded for a run, then put back."""
+"""Global state that a run sets for itself and then puts back: the generators, and PyTorch's modes."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
 Item = TypeVar("Item")
+Arguments = ParamSpec("Arguments")
+
+
+def in_plain_modes(function: Callable[Arguments, Item]) -> Callable[Arguments, Item]:
+    """Keep a caller's inference mode and autocast from reaching the function."""
+
+    @wraps(function)
+    def shielded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Item:
+        casting = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        if not (casting or torch.is_inference_mode_enabled()):
+            return function(*arguments, **options)
+        with torch.inference_mode(False), ExitStack() as stack:
+            for kind in casting:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            return function(*arguments, **options)
+
+    return shielded
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -18,7 +36,7 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 
 @contextmanager
 def seeded(key: int, device: torch.device, python: bool = True) -> Iterator[None]:
-    """Within the block the generators follow `key`. `python` includes Python's and NumPy's, which costs more."""
+    """Within the block the generators follow `key`. `python` adds Python's and NumPy's, at some cost."""
     generators = _generators(device)
     states = [generator.get_state() for generator in generators]
     python_states = (random.getstate(), np.random.get_state()) if python else None

@@ -1,11 +1,11 @@
 """`simulate` and `Simulation`: a federation's rounds from start to result."""
 
+import copy
 import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -14,35 +14,32 @@ import torch
 
 from fedpoint import streams
 from fedpoint.conditions.participation import Participation
-from fedpoint.data.clients import ClientData, Pool
-from fedpoint.engines.checkpoints import Checkpoint, deferred_interrupt, fingerprint
+from fedpoint.data.clients import Pool
+from fedpoint.engines.checkpoints import deferred_interrupt
 from fedpoint.engines.distributed.sharding import ShardedFederation
 from fedpoint.engines.distributed.spreading import spread
 from fedpoint.engines.links import Links
-from fedpoint.engines.settings import describe, describe_architecture
+from fedpoint.engines.settings import describe
 from fedpoint.engines.simulator.assembly import Assembly
+from fedpoint.engines.simulator.conclusion import conclude, proof
 from fedpoint.engines.simulator.evaluation import Evaluator, Values
-from fedpoint.engines.simulator.execution import even_width
 from fedpoint.engines.simulator.federation import Federation, Outcome
 from fedpoint.engines.simulator.history import COUNTS, ROUND_COLUMNS, History, Record
+from fedpoint.engines.simulator.identity import Identity, Keeper
 from fedpoint.engines.simulator.optimum import Reference
 from fedpoint.engines.simulator.options import Options
 from fedpoint.engines.simulator.progress import with_progress
-from fedpoint.engines.simulator.randomness import seeded
-from fedpoint.engines.simulator.trial_models import ModelSource, TrainedModels, starting_models
+from fedpoint.engines.simulator.randomness import in_plain_modes, seeded
+from fedpoint.engines.simulator.trial_models import ModelSource, starting_models
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
-from fedpoint.models.layout import named_tensors
-from fedpoint.results.result import Execution, Result
-from fedpoint.theory import federated
+from fedpoint.results.result import Result
 
 Arguments = ParamSpec("Arguments")
 
 STOPS = ("rounds", "converged", "diverged")
 _RUNNING, _CONVERGED, _DIVERGED = range(3)
 _RESERVED = ("trial", "variant", "round", *ROUND_COLUMNS, "clock", "distance")
-_FREE_TO_CHANGE = ("rounds", "mode", "chunk", "compile", "device", "workers")
-_NOT_SETTINGS = ("test", "checkpoint", "progress")
 
 
 @dataclass(eq=False, repr=False)
@@ -60,13 +57,13 @@ class Simulation(Options):
     clients: Any
     method: Method
 
+    @in_plain_modes
     def __post_init__(self) -> None:
         self.check()
         if not isinstance(self.method, Method):
             raise InputError(
                 f"method must be a method object such as fp.SAVIC(lr=1e-3), not {self.method!r}."
             )
-        self._drift = self.clients if callable(self.clients) else None
         models = starting_models(self.model, self.trials, self.seed, self.chosen_device())
         self._assembly = assembly = Assembly(models, self.clients, self.method, self)
         self._data, population = assembly.data, len(assembly.data.sizes)
@@ -74,7 +71,7 @@ class Simulation(Options):
         participation.check(population)
         self.method.check(self.setting(assembly.closed_form, population))
         self._evaluator = Evaluator(assembly, _RESERVED)
-        self._reference = Reference(assembly, self._drift) if assembly.closed_form else None
+        self._reference = Reference(assembly) if assembly.closed_form else None
         self._certifier = self._reference if self._reference and self._reference.strongly_convex else None
         if self.tolerance is not None and self._certifier is None:
             raise InputError(
@@ -90,9 +87,8 @@ class Simulation(Options):
         self._history = History([*ROUND_COLUMNS, *self._evaluator.columns, *extras], self._federation.trials)
         self._history.append(dict.fromkeys([*COUNTS, "seconds"], 0) | self._observe(0))
         self._late: tuple[int, Values] | None = None
-        self._checkpoint: Checkpoint | None = None
-        self._run_id: str | None = None
-        self._open_checkpoint()
+        self._keeper = Keeper(self, Identity(assembly, self.method, self._evaluator.test))
+        self._keeper.open(self.load_state_dict)
 
     def _federate(self, participation: Participation) -> Federation:
         assembly, numbers = self._assembly, self.method.sweep_table(self.sweep or {})
@@ -127,14 +123,14 @@ class Simulation(Options):
         return self._history.rounds >= self.rounds or not self._federation.running.any()
 
     def _records(self) -> Iterator[Record]:
-        self._open_checkpoint()
+        self._keeper.open(self.load_state_dict)
         with ExitStack() as stack:
-            stack.callback(self._close_checkpoint)
+            stack.callback(self._keeper.close)
             yield from self._rounds(stack.enter_context(spread(self)) if self.workers > 1 else None)
 
     def _rounds(self, agree: Callable[[int], int | None] | None) -> Iterator[Record]:
         """`agree` meets the other ranks before each round, and gives None once one of them has stopped."""
-        checkpoint, whole = self._checkpoint, True
+        checkpoint, whole = self._keeper.checkpoint, True
         try:
             while not self._finished:
                 with deferred_interrupt() if checkpoint else nullcontext():
@@ -144,20 +140,21 @@ class Simulation(Options):
                         break
                     self._advance()
                     if checkpoint and checkpoint.due():
-                        checkpoint.save(self.state_dict())
+                        self._keeper.save(self._history.rounds, self.state_dict)
                     whole = True
                 yield self._history.record(running, self._late_values() if self._finished else {})
         finally:
             if checkpoint and whole:  # After an error in mid-round, the last saved state is the good one.
                 with deferred_interrupt():
-                    checkpoint.save(self.state_dict())
+                    self._keeper.save(self._history.rounds, self.state_dict)
 
     def _train(self, round: int) -> Outcome:
-        if self._drift is not None and round > 0:
+        if self._assembly.drift is not None and round > 0:
             self._move_to(round)
         with self._own_randomness("training", round):
             return self._federation.run_round(round)
 
+    @in_plain_modes
     def _advance(self) -> None:
         began, federation, round = time.perf_counter(), self._federation, self._history.rounds
         outcome = self._train(round)
@@ -180,7 +177,6 @@ class Simulation(Options):
         self._history.append(values | {"seconds": time.perf_counter() - began})
 
     def _move_to(self, round: int) -> None:
-        assert self._drift is not None
         data = self._assembly.read_round(round)
         if len(data.sizes) != self._federation.population or not data.uniform >= self._data.uniform:
             raise InputError(
@@ -220,6 +216,7 @@ class Simulation(Options):
         with self._own_randomness("evaluation", round):
             return self._evaluator.measure(self._federation.server, self._data)
 
+    @in_plain_modes
     def _late_values(self) -> Values:
         """The last round's evaluation. It stays out of the stored history, which a longer run shares."""
         round = self._history.rounds
@@ -229,107 +226,30 @@ class Simulation(Options):
             self._late = round, self._evaluate(round)
         return self._late[1]
 
+    @in_plain_modes
     def result(self) -> Result:
         """The result of the rounds so far."""
-        assembly, server, worker = self._assembly, self._federation.server, self._federation.worker
+        server, rounds = self._federation.server, self._history.rounds
         history = self._history.frame(self._last_rounds, self._late_values())
         if self.sweep:
             history.insert(1, "variant", history["trial"] // self.trials)
-        per_client = pd.DataFrame({"client": range(len(self._data.sizes)), "rows": self._data.sizes})
-        with self._own_randomness("evaluation", self._history.rounds):
+        with self._own_randomness("evaluation", rounds):
             tested = self._evaluator.per_client(server)
-        counts, plan = assembly.label_counts(), worker.plan
-        models = partial(TrainedModels, assembly.models[0], assembly.layouts)
-        chunk = self.chunk or even_width(plan.usual_lanes, plan.lanes(plan.batch))
-        result = Result(
-            models=models(server),
+        result = conclude(
+            self._assembly,
+            self._federation,
+            tested,
             history=history,
             stops=[STOPS[stop] for stop in self._stops],
-            execution=Execution(plan.mode, chunk, worker.compilation, str(assembly.device), plan.reason),
-            settings=self._settings(),
+            settings=copy.deepcopy(self._keeper.identity.settings) | {"rounds": describe(self.rounds)},
             drops=pd.DataFrame(self._history.drop_table(), columns=["trial", "round", "client"]),
-            per_client=per_client if tested is None else per_client.join(tested),
-            label_counts=None if counts is None else pd.DataFrame(counts),
             certificates=self._certifier.certificates(server["x"]).tolist() if self._certifier else None,
-            prove=partial(federated.guarantee, self._setup()),
-            average_models=models(server | {"x": server["average"]}) if "average" in server else None,
+            prove=proof(self._assembly, self._reference, self.method, self._start, max(self.rounds, rounds)),
         )
-        return result if self._run_id is None else replace(result, run_id=self._run_id)
-
-    def _setup(self) -> federated.Setup:
-        data, reference = self._assembly.data, None if self.sweep else self._reference
-        return federated.Setup(
-            problem_at=reference.problem_at if reference else None,
-            drifting=self._drift is not None,
-            method=self.method,
-            participation=self.participation,
-            uplink=self.uplink,
-            downlink=self.downlink,
-            noise=self.noise,
-            start=self._start,
-            rounds=max(self.rounds, self._history.rounds),
-            identical=reference is not None
-            and self._drift is None
-            and isinstance(data, Pool)
-            and data.identical,
-            exact_arithmetic=self._start.dtype == torch.float64,
-        )
-
-    def _settings(self) -> dict[str, Any]:
-        options = {
-            field.name: getattr(self, field.name)
-            for field in fields(Options)
-            if field.name not in _NOT_SETTINGS
-        }
-        options["device"] = self.device and str(self.device)
-        model, population = self._assembly.models[0], len(self._data.sizes)
-        name = repr(model) if self._assembly.closed_form else type(model).__name__
-        about = {
-            "model": name,
-            "parameters": self._start.shape[1],
-            "clients": population,
-            "method": self.method,
-        }
-        return dict(describe(about | options))
+        return result if self._keeper.run_id is None else replace(result, run_id=self._keeper.run_id)
 
     def _identity(self) -> dict[str, Any]:
-        """All that decides the run's course, except the start: a script may draw that anew each time."""
-        model = self._assembly.models[0]
-        tensors = named_tensors(model)
-        carried = {name for layout in self._assembly.layouts.values() for name in layout.names}
-        return {name: value for name, value in self._settings().items() if name not in _FREE_TO_CHANGE} | {
-            "architecture": describe_architecture(model),
-            "frozen weights": fingerprint(tensor for name, tensor in tensors.items() if name not in carried),
-            "training data": self._digest(self._assembly.data),
-            "test data": self._evaluator.test and self._digest(self._evaluator.test),
-            "drifting data": describe(self._drift),
-        }
-
-    def _digest(self, data: ClientData) -> str:
-        with self._own_randomness("fingerprint", 0):
-            return fingerprint([torch.from_numpy(data.sizes), *data.evidence()])
-
-    def _open_checkpoint(self) -> None:
-        if self.checkpoint is None or self._checkpoint is not None or not self.leads:
-            return
-        checkpoint = Checkpoint(self.checkpoint, self._identity())
-        try:
-            if (state := checkpoint.load()) is not None:
-                if (done := len(state["history.values"]) - 1) > self.rounds:
-                    raise InputError(
-                        f"{self.checkpoint} holds {done} rounds, more than rounds={self.rounds}. "
-                        "Ask for at least as many, or choose another folder."
-                    )
-                self.load_state_dict(state)
-        except BaseException:
-            checkpoint.close()
-            raise
-        self._checkpoint, self._run_id = checkpoint, checkpoint.run_id
-
-    def _close_checkpoint(self) -> None:
-        if self._checkpoint is not None:
-            self._checkpoint.close()
-            self._checkpoint = None
+        return self._keeper.identity.course
 
     def state_dict(self) -> State:
         """All that the next round depends on, as tensors that are valid until then."""
@@ -338,20 +258,20 @@ class Simulation(Options):
             "stops": torch.from_numpy(self._stops),
             "last_rounds": torch.from_numpy(self._last_rounds),
         }
-        if self._reference is not None and self._reference.optimum is not None:
-            own["optimum"] = self._reference.optimum
+        own |= self._reference.state_dict() if self._reference else {}
         return own | self._federation.state_dict() | self._history.state_dict()
 
+    @in_plain_modes
     def load_state_dict(self, state: State) -> None:
         self._history.load_state_dict(state)
-        if self._drift is not None and self._history.rounds > 1:
+        if self._assembly.drift is not None and self._history.rounds > 1:
             self._move_to(self._history.rounds - 1)
         self._federation.load_state_dict(state)
         self._start = state["start"].to(self._start.device, copy=True)
         self._stops, self._last_rounds = (state[name].numpy().copy() for name in ("stops", "last_rounds"))
         self._federation.running, self._late = self._stops == _RUNNING, None
-        if self._reference is not None and "optimum" in state:
-            self._reference.optimum = state["optimum"].to(self._start.device, copy=True)
+        if self._reference is not None:
+            self._reference.load_state_dict(state)
 
 
 def _to_the_end(build: Callable[Arguments, Simulation]) -> Callable[Arguments, Result]:
