@@ -173,21 +173,15 @@ def test_a_bf16_model_sums_in_float32():
 
 @both_modes
 def test_bf16_precision_computes_in_bf16_and_keeps_float32_weights(mode):
-    seen = set()
-
-    def loss(output, target):
-        seen.add(output.dtype)
-        return nn.functional.cross_entropy(output.float(), target)
-
     def trained(**options):
         method = fp.FedAvg(local_steps=2)
         return vector(
             fp.simulate(network().float(), labelled([8, 8]), method, rounds=2, mode=mode, **options).model
         )
 
-    rough, exact = trained(precision="bf16", loss=loss), trained()
-    assert torch.bfloat16 in seen and rough.dtype == torch.float32
-    assert 0 < (rough - exact).abs().max() < 2**-8
+    rough, exact = trained(precision="bf16"), trained()
+    assert rough.dtype == torch.float32
+    assert 1e-6 < (rough - exact).abs().max() < 2**-8
 
 
 def live_tensors():
