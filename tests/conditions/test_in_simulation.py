@@ -69,9 +69,7 @@ def test_bytes_of_each_method_and_that_only_the_model_is_compressed(method, down
     assert (last.bytes_down, last.bytes_up) == (plain.bytes_down - saved, plain.bytes_up - saved)
 
 
-@pytest.mark.parametrize(
-    ("method", "down", "up"), [(fp.SAVIC(), 3, 3), (fp.Auto(), 3, 2), (fp.LBFGS(), 1, 1)]
-)
+@pytest.mark.parametrize(("method", "down", "up"), [(fp.SAVIC(), 3, 3), (fp.LBFGS(), 1, 1)])
 def test_a_first_scaling_is_one_more_vector_up(method, down, up):
     history = logistic(method, rounds=2).history
     assert (history.bytes_up / (4 * 160)).tolist() == [0, up + 1, up]

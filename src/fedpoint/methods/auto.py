@@ -56,35 +56,37 @@ class Auto(ExactMethod):
     def client_state(self, x: Tensor) -> State:
         return super().client_state(x) | {"steepest": torch.zeros_like(x), "curvature": x.new_zeros(len(x))}
 
-    def send(self, exchange: str, server: State) -> State:
-        names = ("stepping", "scaling", "expected_gradient", "least_curvature")
-        return super().send(exchange, server) | {
-            name: server[name] for name in names if server["stepping"].any()
+    def questions(self, server: State) -> State:
+        stepping = server["stepping"] > 0
+        return {name: asks & ~stepping for name, asks in super().questions(server).items()} | {
+            "step": stepping
         }
+
+    def send(self, exchange: str, server: State) -> State:
+        names = ("scaling", "expected_gradient", "least_curvature") if exchange == "step" else ()
+        return super().send(exchange, server) | {name: server[name] for name in names}
 
     def answer(self, message: State, state: State, batch: Batch) -> State:
         x = message["x"]
         exact = {"value": batch.losses([x])[0], "gradient": batch.gradient(x).clone()}
-        if "stepping" not in message:
+        if "scaling" not in message:
             return exact
-        measured = _curvature(message, state, batch)
-        state |= choose(message["stepping"] > 0, measured, state)
-        rate = 1 / (measured["curvature"].maximum(message["least_curvature"])[:, None] * message["scaling"])
+        state |= _curvature(message, state, batch)
+        rate = 1 / (state["curvature"].maximum(message["least_curvature"])[:, None] * message["scaling"])
         move, correction = (
             -rate * message["expected_gradient"],
             message["expected_gradient"] - exact["gradient"],
         )
         for _ in range(self.local_steps - 1):
             move.addcmul_(batch.gradient(x + move).add_(correction), rate, value=-1)
-        return exact | {"move": move, "curvature": measured["curvature"]}
+        return exact | {"move": move, "curvature": state["curvature"]}
 
     def advance(self, server: State, mean: State) -> State:
-        change, stepping = loss_change(server, mean), server["stepping"] > 0
+        change = loss_change(server, mean)
         judged = accept(change <= 0, server, mean) | {"stepping": 1 - server["stepping"]}
-        after = server | judged
-        along = {} if stepping.all() else _go_along(server, mean, change)
-        directed = _direct(after, mean) if stepping.any() else {}
-        return judged | choose(~stepping, along, after) | choose(stepping, directed, after | along)
+        return judged | (
+            _direct(server | judged, mean) if "move" in mean else _go_along(server, mean, change)
+        )
 
 
 def _go_along(server: State, mean: State, change: Tensor) -> State:

@@ -79,7 +79,15 @@ class ExactMethod(Method):
         return {"answered": x.new_full((len(x),), -1.0)}
 
     def exchanges(self, server: State, round: int) -> Sequence[Exchange]:
-        return (Exchange("measure" if server["value"].isinf().any() else "train"),)
+        """One for each trial. Absences can leave stacked trials at different kinds of question."""
+        kinds = self.questions(server)
+        return [
+            Exchange(name, trials=None if asks.all() else asks) for name, asks in kinds.items() if asks.any()
+        ]
+
+    def questions(self, server: State) -> State:
+        """The trials that ask each kind of question."""
+        return {"measure": server["value"].isinf(), "probe": ~server["value"].isinf()}
 
     def send(self, exchange: str, server: State) -> State:
         return {"x": server["probe"]} | {name: server[name] for name in ("question", "heard")}
@@ -108,8 +116,7 @@ class ExactMethod(Method):
             mean = {name.removeprefix("sum_"): total for name, total in sums.items()}
             scaling = server["scaling"]
             if "diagonal" in mean:  # An unused feature has no curvature if there is no penalty.
-                usable = server["value"].isinf()[:, None] & (mean["diagonal"] > 0)
-                scaling = mean["diagonal"].where(usable, scaling)
+                scaling = mean["diagonal"].where(mean["diagonal"] > 0, scaling)
             moved = self.advance(server | {"scaling": scaling}, mean) | {"scaling": scaling}
             moved["probe"] = moved["probe"].where(moved["probe"].isfinite().all(1, keepdim=True), moved["x"])
             changed |= choose(complete, moved, server)
