@@ -21,6 +21,10 @@ _MOST_OF_FREE_GPU_MEMORY = 0.5
 _ROWS_AS_EVIDENCE = 1024
 
 
+class NoRows(InputError):
+    """No client has any data."""
+
+
 class Target(NamedTuple):
     """Where batches go, and the type of their floating-point leaves."""
 
@@ -203,7 +207,7 @@ def read_clients(clients: Any, target: Target, label: str = "Client {}") -> Clie
     sources = [_open(entry, label, client) for client, entry in enumerate(clients)]
     sizes = np.array([source.size if isinstance(source, _Rows) else len(source) for source in sources])
     if not sizes.any():
-        raise InputError(
+        raise NoRows(
             f"{label.format(0)} has no rows{', nor has any other' * (len(sizes) > 1)}. Give some data."
         )
     filled = np.flatnonzero(sizes).tolist()

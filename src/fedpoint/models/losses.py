@@ -69,7 +69,7 @@ def _widened(output: Tensor) -> Tensor:
 def unreduced(loss: Loss | None) -> Loss | None:
     """The loss entry by entry, if it is known to be a plain mean of those."""
     if loss in _ROW_FUNCTIONS:
-        return partial(loss, reduction="none")  # type: ignore[call-arg]
+        return partial(loss, reduction="none")
     if isinstance(loss, nn.Module) and type(loss) in _ROW_MODULES and loss.reduction == "mean":
         entrywise = copy.copy(loss)
         entrywise.reduction = "none"  # type: ignore[assignment]

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from numbers import Number
 from operator import getitem
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ PLAIN = (bool, int, float, str, bytes, type(None), np.generic, Number, range, to
 _LIBRARIES = {"fedpoint", "torch", "numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names}
 _IMPLIED_NAMES = ("__call__", "__getitem__", "__wrapped__", "forward")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_WRAPPERS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod, property)
 _MOST_VALUES = 20_000
 _MOST_ITEMS = 2_000
 _SAMPLED_ENTRIES = 4096
@@ -96,7 +97,7 @@ class Walk:
     def _open(self, value: Any) -> None:
         if isinstance(value, FunctionType):
             self._open_function(value)
-        elif isinstance(value, MethodType | BuiltinMethodType | staticmethod | classmethod | property):
+        elif isinstance(value, _WRAPPERS):
             self._follow(*(getattr(value, part, None) for part in ("__func__", "__self__", "fget")))
         elif isinstance(value, partial):
             self._follow(value.func, value.args, *value.keywords.values())

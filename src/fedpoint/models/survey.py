@@ -1,13 +1,13 @@
 """What a few trial calls show about an objective, before any training."""
 
 import copy
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
+from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -133,9 +133,8 @@ def _agrees_with_a_plain_call(objective: Objective, leaves: list[Tensor], lane: 
     """False only for a difference that neither rounding nor random draws explain."""
     if objective.autocast or min(dtype.itemsize for dtype in objective.layout.dtypes) < 4:
         return True
-    parts = (part for part in objective.module.modules() if part.training and not isinstance(part, _NormBase))
     draws = generator_state(objective.device)
-    with switched_off(list(parts) if lane is None else []):
+    with switched_off(_dropouts(objective) if lane is None else []):
         parameters, buffers = trial_tensors(objective)
         seed, batch = parameters[0].new_ones(()), [leaf.clone() for leaf in leaves]
         plain = [*derivatives.loss_and_gradients(objective, seed, parameters, buffers, batch), *buffers]
@@ -145,11 +144,18 @@ def _agrees_with_a_plain_call(objective: Objective, leaves: list[Tensor], lane: 
     # With TF32 on a GPU, rounding flips enough ReLUs to move a deep network's gradient by a tenth.
     tolerance = 1e-6 if seed.dtype == torch.float64 else 0.02 if seed.is_cpu else 0.5
     for group in (slice(1), slice(1, len(parameters) + 1), slice(len(parameters) + 1, None)):
-        if plain[group]:
-            found, wanted = (torch.cat([one.flatten() for one in each[group]]) for each in (lane, plain))
-            if (found.to(seed) - wanted.to(seed)).norm() > tolerance * wanted.to(seed).norm():
-                return False
+        found, wanted = ([one.to(seed) for one in each[group]] for each in (lane, plain))
+        if _length(map(torch.sub, found, wanted)) > tolerance * _length(wanted):
+            return False
     return True
+
+
+def _length(tensors: Iterable[Tensor]) -> float:
+    return math.sqrt(sum(torch.linalg.vector_norm(tensor) ** 2 for tensor in tensors))
+
+
+def _dropouts(objective: Objective) -> list[nn.Module]:
+    return [part for part in objective.module.modules() if part.training and isinstance(part, _DropoutNd)]
 
 
 def _stacks_without_autocast(objective: Objective, leaves: list[Tensor]) -> bool:
@@ -175,9 +181,8 @@ def _rows_are_independent(objective: Objective, leaves: list[Tensor]) -> bool:
         if leaf.is_floating_point():
             leaf[1:] = torch.nan
     batches = [leaf.clone() for leaf in leaves], [leaf[:1].clone() for leaf in leaves], poisoned
-    dropouts = [part for part in objective.module.modules() if part.training and isinstance(part, _DropoutNd)]
     try:
-        with switched_off(dropouts):
+        with switched_off(_dropouts(objective)):
             whole, *others = (objective.module(objective.batch(batch)[0])[:1] for batch in batches)
         tolerance = (
             1e-10 if whole.dtype == torch.float64 else 1e-4 if whole.is_cpu else 2e-3

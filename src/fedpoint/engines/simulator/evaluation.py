@@ -68,7 +68,8 @@ class Evaluator:
                 loss = self._means(server, training, None)[0]
             else:
                 loss = np.mean(
-                    [self._means(server, training, one)[0] for one in np.flatnonzero(weights)], axis=0
+                    [self._means(server, training, one)[0] for one in np.flatnonzero(weights).tolist()],
+                    axis=0,
                 )
             if self.objective.convex is not None:
                 loss = loss + self.objective.convex.l2 / 2 * server["x"].square().sum(1).cpu().numpy()

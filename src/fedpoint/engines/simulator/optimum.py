@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.data.clients import ClientData, Pool, client_weights
+from fedpoint.data.clients import ClientData, NoRows, Pool, client_weights
 from fedpoint.engines.checkpoints import fingerprint
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.errors import NoGuarantee
@@ -44,7 +44,10 @@ class Reference:
     def problem_at(self, round: int) -> ConvexProblem:
         if self.drift is None:
             return self.first
-        data = self.assembly.read_round(round)
+        try:
+            data = self.assembly.read_round(round)
+        except NoRows:
+            raise NoGuarantee(f"The proofs need data in every round, but round {round} has none.") from None
         if self.trained_on.setdefault(round, digest := _digest(data)) != digest:
             raise NoGuarantee(
                 f"The proofs need the data of each round to be fixed in advance, but clients({round}) gave "

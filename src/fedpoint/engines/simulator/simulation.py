@@ -4,7 +4,7 @@ import copy
 import inspect
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec
 
@@ -14,7 +14,7 @@ import torch
 
 from fedpoint import streams
 from fedpoint.conditions.participation import Participation
-from fedpoint.data.clients import Pool
+from fedpoint.data.clients import NoRows, Pool
 from fedpoint.engines.checkpoints import deferred_interrupt
 from fedpoint.engines.distributed.sharding import ShardedFederation
 from fedpoint.engines.distributed.spreading import spread
@@ -150,7 +150,13 @@ class Simulation(Options):
 
     def _train(self, round: int) -> Outcome:
         if self._assembly.drift is not None and round > 0:
-            self._move_to(round)
+            try:
+                self._use(round)
+            except NoRows:
+                if self._federation.asynchronous:
+                    raise
+                nobody = np.zeros(self._federation.trials, np.int64)
+                return Outcome(nobody, nobody * np.nan, nobody * 0.0, nobody * 0.0, nobody > 0)
         with self._own_randomness("training", round):
             return self._federation.run_round(round)
 
@@ -177,6 +183,12 @@ class Simulation(Options):
         self._history.append(values | {"seconds": time.perf_counter() - began})
 
     def _move_to(self, round: int) -> None:
+        """Take up the drifting data as it was after this round."""
+        for latest in range(round, -1, -1):
+            with suppress(NoRows):
+                return self._use(latest)
+
+    def _use(self, round: int) -> None:
         data = self._assembly.read_round(round)
         if len(data.sizes) != self._federation.population or not data.uniform >= self._data.uniform:
             raise InputError(
@@ -191,7 +203,8 @@ class Simulation(Options):
     def _own_randomness(self, purpose: str, round: int) -> AbstractContextManager[Any]:
         """Dropout and users' transforms draw from the global generators, so each round seeds those."""
         assembly = self._assembly
-        if assembly.closed_form and purpose == "training" and assembly.device.type == "cpu":
+        users_code = not assembly.closed_form or (purpose != "training" and self.metrics)
+        if not users_code and assembly.device.type == "cpu":
             return nullcontext()
         python = (
             purpose != "training" or assembly.survey.obstacle is not None or not isinstance(self._data, Pool)
