@@ -203,7 +203,7 @@ UNSEEDED = iter(range(10**6))
         ({"uplink": fp.TopK(0.5)}, "uplink=TopK"),
         ({"downlink": fp.Quantize()}, "downlink=Quantize"),
         ({"clients": lambda round: clients(sizes=(5, 5 + round))}, "keep its weight"),
-        ({"clients": lambda round: clients(turn=next(UNSEEDED))}, "Seed it with the round"),
+        ({"clients": lambda round: clients(turn=next(UNSEEDED))}, "function of the round alone"),
     ],
 )
 def test_an_unmet_assumption_is_named(changes, cause):
@@ -212,3 +212,11 @@ def test_an_unmet_assumption_is_named(changes, cause):
     )
     with pytest.raises(fp.NoGuarantee, match=cause):
         result.guarantee()
+
+
+@pytest.mark.parametrize("participation", ["all", "equal"])
+def test_it_allows_for_the_rounding_that_loud_noise_leaves_behind(participation):
+    fading = fp.Gaussian(lambda round: 1e6 * 0.5**round)
+    result = run(rounds=600, trials=20, noise=fading, participation=PARTICIPATIONS[participation])
+    assert distances(result.history).iloc[-1].min() > 1e-11
+    assert assert_holds(result)["quantile"].iloc[-1] < 0.01

@@ -28,6 +28,30 @@ NOT_CONVEX = (
 )
 
 
+class Schedules:
+    """What FedGD's step and the noise's scale were in each round that ran.
+
+    A guarantee calls these functions again, and a variable that they read may have changed since.
+    """
+
+    def __init__(self, method: Method, noise: Noise | None) -> None:
+        named = {"lr": method.lr, "scale": noise and noise.scale} if isinstance(method, FedGD) else {}
+        self._functions = {name: value for name, value in named.items() if callable(value)}
+        self._used: dict[tuple[str, int], float] = {}
+
+    def note(self, round: int) -> None:
+        for name, function in self._functions.items():
+            self._used[name, round] = float(function(round))
+
+    def check(self) -> None:
+        for (name, round), used in self._used.items():
+            if (now := float(self._functions[name](round))) != used:
+                raise NoGuarantee(
+                    f"The proofs need schedules that are fixed in advance, but {name}({round}) was {used:g} "
+                    f"in the run and is {now:g} now. Make it a function of the round alone."
+                )
+
+
 @dataclass(frozen=True)
 class Setup:
     """All that is known before a run."""
@@ -48,12 +72,27 @@ class Setup:
     """Whether all clients hold the same rows."""
     exact_arithmetic: bool
     """Whether the run is in float64."""
+    tolerance: float | None = None
+    schedules: Schedules | None = None
 
 
 def guarantee(setup: Setup, delta: float) -> pd.DataFrame:
     """Bounds on the history's `distance`: `rms` on its root mean square, and `quantile` with probability
     `1 - delta` in any one round. `bound` and `rms_bound` name the bounds that gave them."""
     check_delta(delta)
+    if setup.schedules is not None:
+        setup.schedules.check()
+    frame = _without_stopping(setup, delta)
+    if setup.tolerance is None:
+        return frame
+    # A trial that has converged stays within the tolerance, but comes no closer, and its average stops too.
+    later = frame["round"] > 0
+    averages = {name: frame[name].mask(later, np.inf) for name in frame.filter(like="average_")}
+    lasts = {name: frame[name] + setup.tolerance * later for name in ("rms", "quantile")}
+    return frame.assign(**lasts, **averages)
+
+
+def _without_stopping(setup: Setup, delta: float) -> pd.DataFrame:
     method = setup.method
     if setup.problem_at is None:
         raise NoGuarantee(NOT_CONVEX)

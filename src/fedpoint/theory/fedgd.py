@@ -101,8 +101,16 @@ class Analysis:
         check_variance(self.spread[:, 0], self.bias[:, 0], conditions.noise)
 
     def frame(self, rounds: int, delta: float) -> pd.DataFrame:
-        curves = [Curve.from_moments(route.name, route.moments(rounds), delta) for route in self.routes()]
-        return tightest("round", curves, self.allowance(np.arange(rounds + 1.0)))
+        round = np.arange(rounds + 1.0)
+        # The server's running sum never forgets its rounding, which is in proportion to the largest errors.
+        kept = self._rounding(round) * self._memory(round) ** 2
+        lasting = kept[:, None] * (self.bias + self.spread).max((0, 2))
+        curves = []
+        for route in self.routes():
+            moments = route.moments(rounds).reshape(rounds + 1, -1)
+            moments[1:] += lasting[1:, : moments.shape[1]]
+            curves.append(Curve.from_moments(route.name, moments, delta))
+        return tightest("round", curves, self.allowance(round))
 
     def routes(self) -> list[Route]:
         routes = [self._stacked(), self._server() if self.p.min() == 1 else self._blocks()]
@@ -117,9 +125,16 @@ class Analysis:
         """Room for float64: in each round's gradient and in the server's running sum, and in the optimum."""
         stages = self.stages
         size = stages.size.max() + self.starts.max()
-        each = stages.gradient_rounding.max() + EPSILON * (round + len(self.p) + 8) * size
-        memory = np.minimum(round + 1, 1 / (1 - stages.stacked_gain.max()))
-        return each * memory * np.sqrt(self.p.max() / self.p.min()) + stages.optimum_error.max()
+        each = stages.gradient_rounding.max() + self._rounding(round) * size
+        return each * self._memory(round) + stages.optimum_error.max()
+
+    def _rounding(self, round: Array) -> Array:
+        return EPSILON * (round + len(self.p) + 8)
+
+    def _memory(self, round: Array) -> Array:
+        """How far an error of length 1 in every round can have moved the model."""
+        rounds = np.minimum(round + 1, 1 / (1 - self.stages.stacked_gain.max()))
+        return rounds * np.sqrt(self.p.max() / self.p.min())
 
     def _stacked(self) -> Route:
         weights, zeta = self._sum(self.first.weights), self.stages.stacked_gain
