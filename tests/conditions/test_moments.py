@@ -13,23 +13,9 @@ def exact_norms(lengths):
     return np.mean(np.abs(lengths)[:, None] ** ORDERS, axis=0) ** (1 / ORDERS)
 
 
-def test_sources_add_and_independent_ones_add_in_squares():
-    first, second = Moments(1.0, 3.0), Moments(2.0, 4.0)
-    assert (first + second).bias(2) == 3
-    assert (first + second).spread(2) == 7
-    assert_allclose(first.plus(second, independent=True).spread([2, 3, 100]), [5, 34**0.5, 7])
-    assert (first.plus(second, independent=True).spread(ORDERS) >= exact_norms(np.array([1, 7]))).all()
-
-
-def test_a_source_known_only_by_its_norm_counts_twice_beside_noise():
-    # Rounding noise of +-0.51 to whole numbers gives +-1.
-    rounding = Moments.bounded(0.5)
-    both = rounding + Moments(s=0.51)
-    assert (rounding.bias(2), rounding.spread(2)) == (0.5, 0)
-    assert_allclose(both.spread([2, 4]), [1.01, 1.51])
-    assert both.norm(2) >= 1
-    assert (rounding + Moments()).spread(4) == (rounding + rounding).spread(4) == 0
-    assert (rounding.scaled(2) + Moments(s=1.0)).spread(2) == 2
+def test_a_centred_term_adds_in_squares():
+    assert_allclose(Moments(3.0, 4.0).norm([2, 2.5, 100]), [5, 33**0.5, 7])
+    assert (Moments(3.0, 4.0).norm(ORDERS) >= exact_norms(np.array([1, 7]))).all()
 
 
 def test_scaling_and_stacking():

@@ -143,3 +143,37 @@ def test_an_unmet_assumption_is_named(result, cause):
     finished = result()
     with pytest.raises(fp.NoGuarantee, match=cause):
         finished.guarantee()
+
+
+@pytest.mark.parametrize("reader", ["operator", "noise"])
+def test_a_variable_that_has_changed_since_the_run_is_noticed(reader):
+    size = 1.0
+    result = {
+        "operator": lambda: run(lambda step: shrink(0.5, size * step), drift=2),
+        "noise": lambda: run(shrink(0.5), noise=fp.Gaussian(lambda step: size), trials=3),
+    }[reader]()
+    assert result.guarantee()["rms"].iloc[-1] > 1
+    size = 0.001
+    with pytest.raises(fp.NoGuarantee, match="fixed in advance"):
+        result.guarantee()
+
+
+def test_a_random_operator_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(fp.NoGuarantee, match="must not be random"):
+        run(Operator(lambda x: x / 2 + 1e-4 * rng.normal(), lipschitz=0.9), fixed_point=0).guarantee()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_rounding_of_another_number_of_trials_is_not_taken_for_a_change(dtype):
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200))).Q
+    settings = {"participation": fp.Bernoulli(0.5), "noise": fp.Gaussian(0.1), "trials": 9}
+    result = fp.iterate(affine(0.999 * rotation, 1), torch.ones(20, 10, dtype=dtype), steps=300, **settings)
+    assert len(result.guarantee()) == 301
+
+
+def test_gains_are_enough_for_a_guarantee_and_false_ones_are_refused():
+    halve = Operator(lambda x: x / 2, gains=np.eye(2) / 2)
+    assert run(halve).guarantee()["rms"].iloc[-1] == pytest.approx(5**0.5 / 32)
+    with pytest.raises(fp.NoGuarantee, match="Correct gains="):
+        run(Operator(lambda x: 0.9 * x, lipschitz=0.9, gains=np.eye(2) / 9)).guarantee()

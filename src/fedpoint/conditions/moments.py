@@ -24,7 +24,7 @@ def _evaluate(bound: Bound, k: ArrayLike) -> Floats:
         return np.zeros_like(orders) + np.asarray(bound(orders) if callable(bound) else bound, float)
 
 
-def _plus_centred(first: Floats, centred: Floats, k: ArrayLike) -> Floats:
+def plus_centred(first: Floats, centred: Floats, k: ArrayLike) -> Floats:
     """The k-norm of a sum whose second term has mean zero given the first."""
     return np.minimum(first + centred, np.hypot(first, np.sqrt(np.maximum(k, 2.0) - 1) * centred))
 
@@ -46,7 +46,7 @@ class Moments:
 
     def norm(self, k: ArrayLike) -> Floats:
         """A bound on the k-norm of the whole error."""
-        return _plus_centred(self.bias(k), self.spread(k), k)
+        return plus_centred(self.bias(k), self.spread(k), k)
 
     @property
     def is_zero(self) -> bool:
@@ -97,26 +97,3 @@ class Moments:
     def stacked(self, blocks: int) -> "Moments":
         """The moments of `blocks` such errors laid end to end, however they depend on each other."""
         return self.scaled(math.sqrt(blocks))
-
-    def plus(self, other: "Moments", *, independent: bool = False) -> "Moments":
-        """The moments of a sum of two errors. `independent` means independent given the past."""
-        if self.is_zero or other.is_zero:
-            return other if self.is_zero else self
-
-        def bias(k: Floats) -> Floats:
-            return self.bias(k) + other.bias(k)
-
-        def spread(k: Floats) -> Floats:
-            first, second = self._centred_part(k), other._centred_part(k)
-            if not independent:
-                return first + second
-            return np.minimum(_plus_centred(first, second, k), _plus_centred(second, first, k))
-
-        return Moments.from_norm(bias) if self.norm_only and other.norm_only else Moments(bias, spread)
-
-    def __add__(self, other: "Moments") -> "Moments":
-        return self.plus(other)
-
-    def _centred_part(self, k: Floats) -> Floats:
-        # Taking away an unknown mean can double a k-norm, though it never raises the 2-norm.
-        return np.where(k > 2, 2.0, 1.0) * self.bias(k) if self.norm_only else self.spread(k)

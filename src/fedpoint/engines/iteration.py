@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch import Tensor
 from fedpoint import streams
 from fedpoint.conditions.noise import Noise
 from fedpoint.conditions.participation import Buffered, Participation, Trace
-from fedpoint.errors import InputError, check_count, check_number
+from fedpoint.errors import InputError, NoGuarantee, check_count, check_number
 from fedpoint.operators import Operator, update_blocks
 from fedpoint.operators.operator import finite_floats, fitted
+from fedpoint.theory.iteration import Setting, guarantee
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +31,7 @@ class Iteration:
 
     x: Tensor
     history: pd.DataFrame = field(repr=False)
-    _setting: dict[str, Any] = field(repr=False)
+    _prove: Callable[[float], pd.DataFrame] = field(repr=False)
 
     @property
     def diverged(self) -> NDArray[np.bool_]:
@@ -38,9 +40,7 @@ class Iteration:
 
     def guarantee(self, delta: float = 0.01) -> pd.DataFrame:
         """Proved bounds for each step. Raises `NoGuarantee`, naming the unmet assumption, if none applies."""
-        from fedpoint.theory.iteration import guarantee
-
-        return guarantee(**self._setting, delta=delta)
+        return self._prove(delta)
 
     def plot(self, y: str | list[str] | None = None, **options: Any) -> "Figure":
         """The median over trials, with a band. Pass `guarantee=result.guarantee()` to draw that too."""
@@ -85,8 +85,17 @@ def iterate(
     operator_at, changing = _by_step(operator, start)
     fixed_point_at = _fixed_points(fixed_point, start)
 
+    setting = Setting(operator_at, start, steps, participation, noise, fixed_point_at, drift, changing)
+    x, lengths = _run(setting, trials, seed)
+    return Iteration(x, _history(lengths), partial(_guarantee, setting, seed, lengths[..., 0].clone()))
+
+
+def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
+    """The last states, and as `[1 or 2, steps + 1, trials]` the residuals and any distances."""
+    operator_at, start, steps, participation, noise, fixed_point_at, *_ = setting
     x = start.expand(trials, *start.shape).clone(memory_format=torch.contiguous_format)
-    lengths = x.new_empty(2, steps + 1, trials, dtype=torch.promote_types(x.dtype, torch.float32))
+    precise = torch.promote_types(x.dtype, torch.float32)
+    lengths = x.new_empty(1 + (fixed_point_at is not None), steps + 1, trials, dtype=precise)
     draws = _draws(x, participation, noise, seed, steps)
     current, target = operator_at(0), None if fixed_point_at is None else fixed_point_at(0)
     for step in range(steps + 1):
@@ -103,18 +112,21 @@ def iterate(
             target = fixed_point_at(step)
         if step + 1 < steps:
             current = operator_at(step + 1)
+    return x, lengths
 
-    setting = {
-        "operator_at": operator_at,
-        "x0": start,
-        "steps": steps,
-        "participation": participation,
-        "noise": noise,
-        "fixed_point_at": fixed_point_at,
-        "drift": drift,
-        "changing": changing,
-    }
-    return Iteration(x, _history(lengths, with_distance=target is not None), setting)
+
+def _guarantee(setting: Setting, seed: int, recorded: Tensor, delta: float) -> pd.DataFrame:
+    """The proof calls the user's functions again, so the first trial must repeat with them."""
+    frame = guarantee(setting, delta)
+    x, lengths = _run(setting, 1, seed)
+    size = float(torch.cat([x.flatten(), setting.x0.flatten()]).double().norm() + recorded.max())
+    same = lengths[..., 0].isclose(recorded, rtol=0, atol=size * torch.finfo(x.dtype).eps ** (2 / 3))
+    if not same.all():
+        raise NoGuarantee(
+            "The proofs need the operator, fixed_point and noise to be fixed in advance, but running them "
+            "again gave other results. They must not be random, nor read a variable that has changed since."
+        )
+    return frame
 
 
 def _draws(
@@ -148,8 +160,8 @@ def _measure(differences: Tensor, out: Tensor) -> None:
     torch.linalg.vector_norm(differences.flatten(1), dim=1, dtype=out.dtype, out=out)
 
 
-def _history(lengths: Tensor, with_distance: bool) -> pd.DataFrame:
-    residual, distance = lengths.mT.double().cpu()
+def _history(lengths: Tensor) -> pd.DataFrame:
+    residual, *distance = lengths.mT.double().cpu()
     trials, rows = residual.shape
     columns = {
         "trial": np.arange(trials).repeat(rows),
@@ -157,8 +169,8 @@ def _history(lengths: Tensor, with_distance: bool) -> pd.DataFrame:
         "residual": residual.flatten().numpy(),
         "cumulative_residual": (residual.square().cumsum(1) / torch.arange(1, rows + 1)).flatten().numpy(),
     }
-    if with_distance:
-        columns["distance"] = distance.flatten().numpy()
+    if distance:
+        columns["distance"] = distance[0].flatten().numpy()
     return pd.DataFrame(columns, copy=False)
 
 

@@ -8,10 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fedpoint.errors import InputError, check_number
-from fedpoint.operators.operator import Constants, Gains, Operator, finite_floats, fitted
-
-# What rounding may take from a computed norm. A norm this close to 1 is taken to be 1.
-_ROUNDING = 1e-12
+from fedpoint.operators.operator import ROUNDING, Constants, Gains, Operator, finite_floats, fitted
 
 
 def affine(matrix: float | ArrayLike, offset: float | ArrayLike = 0.0) -> Operator:
@@ -37,7 +34,7 @@ def affine(matrix: float | ArrayLike, offset: float | ArrayLike = 0.0) -> Operat
             raise InputError(f"A {size} x {size} matrix does not split into {blocks} blocks.")
         tiles = linear.double().reshape(blocks, size // blocks, blocks, size // blocks).transpose(1, 2)
         norms = tiles[..., 0, 0].abs() if size == blocks else torch.linalg.matrix_norm(tiles, 2)
-        return norms.cpu().numpy() * (1 + _ROUNDING)
+        return norms.cpu().numpy() * (1 + ROUNDING)
 
     return Operator.derived(apply, lambda: _constants(linear.double().cpu().numpy()), gains)
 
@@ -75,16 +72,16 @@ def _shaped_offset(offset: Tensor, x: Tensor) -> Tensor:
 
 def _constants(matrix: NDArray[np.float64]) -> Constants:
     norm = float(np.linalg.norm(matrix, 2))
-    if norm > 1 + _ROUNDING:
-        return Constants(norm * (1 + _ROUNDING))
+    if norm > 1 + ROUNDING:  # Any nearer to 1, it is taken to be 1.
+        return Constants(norm * (1 + ROUNDING))
     # With D = I - A, the map is alpha-averaged exactly when D^T D <= alpha (D + D^T).
     identity = np.eye(len(matrix))
     move = identity - matrix
     values, axes = np.linalg.eigh(move + move.T)
-    kept = values > _ROUNDING
+    kept = values > ROUNDING
     alpha = (
         0.0 if not kept.any() else float(np.linalg.norm(move @ axes[:, kept] / np.sqrt(values[kept]), 2)) ** 2
     )
-    alpha = max(alpha * (1 + _ROUNDING), _ROUNDING)
-    confirmed = np.linalg.norm(alpha * identity - move, 2) <= alpha + _ROUNDING
-    return Constants(min(norm * (1 + _ROUNDING), 1.0), alpha if confirmed else 1.0)
+    alpha = max(alpha * (1 + ROUNDING), ROUNDING)
+    confirmed = np.linalg.norm(alpha * identity - move, 2) <= alpha + ROUNDING
+    return Constants(min(norm * (1 + ROUNDING), 1.0), alpha if confirmed else 1.0)

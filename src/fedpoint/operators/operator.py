@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +13,9 @@ from torch import Tensor
 from fedpoint.errors import InputError, check_number
 
 Gains: TypeAlias = NDArray[np.float64] | None
+
+ROUNDING = 1e-12
+"""What rounding may take from a computed norm."""
 
 
 class Constants(NamedTuple):
@@ -64,7 +67,7 @@ class Operator:
         given = Constants(*(math.inf if value is None else float(value) for value in (lipschitz, averaged)))
         matrix = None if gains is None else _checked_gains(gains)
         self._apply: Callable[[Tensor], Tensor] = _OverTrials(function, batched)
-        self._derive: Callable[[], Constants] = lambda: given
+        self._derive: Callable[[], Constants] = partial(_with_gains, given, matrix)
         self._gains: Callable[[int], Gains] = lambda blocks: matrix
 
     @classmethod
@@ -196,6 +199,13 @@ def check_operators(*operators: object) -> None:
             raise InputError(
                 f"Expected an Operator, not {type(operator).__name__}. Wrap a function in Operator(function)."
             )
+
+
+def _with_gains(given: Constants, gains: Gains) -> Constants:
+    """The norm of the gain matrix is a Lipschitz constant."""
+    if gains is None or math.isfinite(given.lipschitz):
+        return given
+    return given._replace(lipschitz=float(np.linalg.norm(gains, 2)) * (1 + ROUNDING))
 
 
 def _checked_gains(gains: ArrayLike) -> NDArray[np.float64]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedpoint.conditions.moments import Moments
+from fedpoint.conditions.moments import Moments, plus_centred
 from fedpoint.conditions.noise import Noise
 from fedpoint.theory.bounds import ORDERS
 from fedpoint.theory.bounds.arguments import Array
@@ -23,14 +23,10 @@ def noise_moments(noise: Noise | None, size: int, rounds: int) -> tuple[Array, A
 
 def sent_errors(batch_spread: Array, noise: tuple[Array, Array], uplink: Moments) -> tuple[Array, Array]:
     """The bias and the spread of a minibatch step that gets noise and is then compressed."""
-    spread = np.minimum(_plus_centred(batch_spread, noise[1]), _plus_centred(noise[1], batch_spread))
+    spread = np.minimum(plus_centred(batch_spread, noise[1], _K), plus_centred(noise[1], batch_spread, _K))
     if uplink.norm_only:
         # Its mean is unknown, and taking that away can double a moment above the second.
         spread = spread + (spread[:, :1] > 0) * np.where(_K > 2, 2, 1) * uplink.bias(_K)
     elif not uplink.is_zero:
-        spread = _plus_centred(spread, uplink.spread(_K))
+        spread = plus_centred(spread, uplink.spread(_K), _K)
     return noise[0] + uplink.bias(_K), spread
-
-
-def _plus_centred(first: Array, centred: Array) -> Array:
-    return Moments(lambda _: first, lambda _: centred).norm(_K)

@@ -15,6 +15,8 @@ _FIRST_REFINEMENTS = 500
 _LATER_REFINEMENTS = 20
 # A claimed fixed point may be this inexact, relative to its length and its distance from the start.
 _ROUGHEST_CLAIM = 1e-3
+# B3 multiplies by the gain matrix in every step.
+_MOST_BLOCKS_WITH_GAINS = 512
 
 
 class Track(NamedTuple):
@@ -42,6 +44,10 @@ def relative_rounding(x: Tensor) -> float:
     return torch.finfo(x.dtype).eps * (8 + x.numel() ** 0.5)
 
 
+def usable_gains(operator: Operator, blocks: int) -> Array | None:
+    return operator.gain_matrix(blocks) if blocks <= _MOST_BLOCKS_WITH_GAINS else None
+
+
 def checked_residual(operator: Operator, point: Tensor, x0: Tensor, step: int, claimed: bool) -> float:
     """A bound on `|point - T point|`, after a test of the operator's constants on `point` and `x0`."""
     image, first_image = operator(point), operator(x0)
@@ -55,6 +61,13 @@ def checked_residual(operator: Operator, point: Tensor, x0: Tensor, step: int, c
             f"The constants of {operator} are false in step {step}: it moves two points {apart:.6g} apart to "
             f"{length(first_image - image):.6g} apart. Correct lipschitz= or averaged=."
         )
+    if (gains := usable_gains(operator, len(x0))) is not None:
+        excess = block_lengths(first_image - image) - gains @ block_lengths(x0 - point)
+        if excess.max() > 100 * rounding:
+            raise NoGuarantee(
+                f"The gains of {operator} are false in step {step}: block {excess.argmax()} moves further "
+                "than they allow. Correct gains=."
+            )
     if claimed and residual > _ROUGHEST_CLAIM * (length(point) + apart):
         raise NoGuarantee(
             f"fixed_point is not a fixed point in step {step}: the operator moves it by {residual:.3g}. "

@@ -1,6 +1,7 @@
 """The guarantee of `fp.iterate`."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,31 +21,31 @@ from fedpoint.theory.fixed_points import (
     length,
     relative_rounding,
     track,
+    usable_gains,
 )
 from fedpoint.theory.frames import MARGIN, Curve, check_variance, exact_probabilities, tightest
 
-# B3 multiplies by the gain matrix in every step.
-_MOST_BLOCKS_WITH_GAINS = 512
+
+class Setting(NamedTuple):
+    operator_at: Callable[[int], Operator]
+    x0: Tensor
+    steps: int
+    participation: Participation
+    noise: Noise | None
+    fixed_point_at: Callable[[int], Tensor] | None
+    drift: float | None
+    changing: bool
+    """Whether the operator is a function of the step."""
 
 
-def guarantee(
-    *,
-    operator_at: Callable[[int], Operator],
-    x0: Tensor,
-    steps: int,
-    participation: Participation | None,
-    noise: Noise | None,
-    fixed_point_at: Callable[[int], Tensor] | None,
-    drift: float | None,
-    changing: bool,
-    delta: float,
-) -> pd.DataFrame:
+def guarantee(setting: Setting, delta: float) -> pd.DataFrame:
     """Bounds on the distance: `rms`, and `quantile` with probability `1 - delta` in any one step.
 
     For an operator that is only averaged, `cumulative_residual_mean` and `cumulative_residual_quantile` bound
     that column of the history.
     """
     check_delta(delta)
+    operator_at, x0, steps, participation, noise, fixed_point_at, drift, changing = setting
     if x0.element_size() < 4:
         raise NoGuarantee(f"The bounds cannot allow for the rounding of {x0.dtype}. Give x0 in float64.")
     p = exact_probabilities(participation, [True] * len(x0), "block")
@@ -98,11 +99,9 @@ def guarantee(
 
 
 def _largest_gains(operator_at: Callable[[int], Operator], steps: int, blocks: int) -> Array | None:
-    if blocks > _MOST_BLOCKS_WITH_GAINS:
-        return None
-    largest = np.zeros((blocks, blocks))
+    largest = np.zeros((1, 1))
     for step in range(steps):
-        if (gains := operator_at(step).gain_matrix(blocks)) is None:
+        if (gains := usable_gains(operator_at(step), blocks)) is None:
             return None
         largest = np.maximum(largest, gains)
     return largest
