@@ -1,21 +1,15 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
+from manual import ROOT, blocks, run_page
 
 import fedpoint as fp
 
-DOCS = Path(__file__).parents[2] / "docs"
-BLOCKS = re.findall(r"```python\n(.*?)```", (DOCS / "custom-methods.md").read_text(), re.DOTALL)
+DOCS = ROOT / "docs"
 
 
 @pytest.fixture(scope="module")
 def page():
-    names = {"__name__": "__main__"}
-    for block in BLOCKS:
-        exec(block, names)
-    return names
+    return run_page(DOCS / "custom-methods.md")
 
 
 def test_the_new_method_is_short_and_matches_a_hand_calculation(page):
@@ -23,7 +17,8 @@ def test_the_new_method_is_short_and_matches_a_hand_calculation(page):
 
     Then they are -9/32 - 7/32 = -1/2 and -5/32 - 7/32 = -3/8 again, so x = 7/8.
     """
-    assert len(BLOCKS[0].splitlines()) < 30
+    (_, code), *_ = blocks(DOCS / "custom-methods.md", "python")
+    assert len(code.splitlines()) < 30
     for rounds, expected in ((1, 7 / 16), (2, 7 / 8)):
         result = fp.simulate(fp.Ridge(1, l2=0, bias=False), page["clients"], page["method"], rounds=rounds)
         assert result.model.weight.item() == pytest.approx(expected, abs=1e-15)
