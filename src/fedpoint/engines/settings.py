@@ -18,6 +18,7 @@ from fedpoint.models.references import PLAIN, Walk, is_library, is_users_functio
 
 _LONGEST_LIST = 32
 _DEEPEST = 6
+_MOST_ENTRIES = 2**26
 
 
 def describe(value: Any, depth: int = 0) -> Any:
@@ -101,7 +102,9 @@ def _token(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         return fingerprint([value.detach()])
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        # It may be a map of a huge file.
+        entries = value if value.size <= _MOST_ENTRIES else value.flat[:: value.size // 4096]
+        return value.shape, hashlib.sha256(entries.tobytes()).hexdigest()
     if isinstance(value, set | frozenset):
         return sorted(repr(one) for one in value if isinstance(one, PLAIN))
     return (

@@ -22,6 +22,7 @@ _LIBRARIES = {"fedpoint", "torch", "numpy", "scipy", "sklearn", "pandas", *sys.s
 _IMPLIED_NAMES = ("__call__", "__getitem__", "__wrapped__", "forward")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _WRAPPERS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod, property)
+_LIST_WRITERS = ("append", "extend", "pop", "clear")
 _MOST_VALUES = 20_000
 _MOST_ITEMS = 2_000
 _SAMPLED_ENTRIES = 4096
@@ -38,6 +39,11 @@ def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
+def _is_installed(module: ModuleType) -> bool:
+    """Such a module's globals are caches and registries, which say nothing of a run."""
+    return is_library(vars(module).get("__name__")) or "-packages" in str(vars(module).get("__file__"))
+
+
 def is_users_function(value: Any) -> bool:
     return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__"))
 
@@ -50,7 +56,7 @@ def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     for step in dis.get_instructions(code):
         # In `self.log[key] = value` the store starts at the same column as `self.log` does.
         column = step.positions and (step.positions.lineno, step.positions.col_offset)
-        if step.opname == "STORE_SUBSCR" or step.argval in ("append", "extend"):
+        if step.opname == "STORE_SUBSCR" or step.argval in _LIST_WRITERS:
             written.add(latest.get(column, ""))
         elif step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
             written.add(step.argval)
@@ -112,7 +118,7 @@ class Walk:
             self._holders += [
                 (vars(kind), set()) for kind in value.__mro__ if not is_library(kind.__module__)
             ]
-        elif not (isinstance(value, ModuleType) and is_library(vars(value).get("__name__"))):
+        elif not (isinstance(value, ModuleType) and _is_installed(value)):
             self._open_object(value)
 
     def _open_function(self, function: FunctionType) -> None:

@@ -1,5 +1,7 @@
 """A checkpoint continues under the same settings, however a script refers to them, and under no others."""
 
+import subprocess
+import sys
 from argparse import Namespace
 from dataclasses import dataclass
 
@@ -139,3 +141,29 @@ def test_a_sweep_has_no_guarantee_and_says_why():
     result = fp.simulate(fp.Ridge(4), CLIENTS, fp.FedGD(lr=0.01), rounds=1, sweep={"lr": [0.01, 0.02]})
     with pytest.raises(fp.NoGuarantee, match="sweep="):
         result.guarantee()
+
+
+def test_the_guarantee_knows_of_the_tolerance():
+    result = fp.simulate(fp.Ridge(4, l2=1.0), CLIENTS, fp.FedGD(), rounds=900, tolerance=1e-3)
+    assert result.stopped == "converged"
+    assert result.history.distance.iloc[-1] <= result.guarantee()["quantile"].iloc[-1]
+
+
+def test_the_guarantee_knows_what_a_schedule_gave_in_the_run():
+    rates = [0.01]
+    result = fp.simulate(fp.Ridge(4), CLIENTS, fp.FedGD(lr=lambda round: rates[0]), rounds=2)
+    rates[0] = 0.05
+    with pytest.raises(fp.NoGuarantee, match=r"was 0\.01"):
+        result.guarantee()
+
+
+def test_an_iterator_left_open_at_exit_saves_its_rounds(tmp_path):
+    script = (
+        "import sys, numpy as np, fedpoint as fp\n"
+        "problem = fp.Ridge(1), [(np.ones((2, 1)), np.ones(2))], fp.FedGD()\n"
+        "records = iter(fp.Simulation(*problem, rounds=9, checkpoint=sys.argv[1]))\n"
+        "next(records), next(records), next(records)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).stderr == b""
+    problem = fp.Ridge(1), [(np.ones((2, 1)), np.ones(2))], fp.FedGD()
+    assert fp.Simulation(*problem, rounds=9, checkpoint=tmp_path).result().rounds == 3

@@ -56,6 +56,8 @@ def proof(
         rounds=rounds,
         identical=reference is not None and not drifting and isinstance(data, Pool) and data.identical,
         exact_arithmetic=start.dtype == torch.float64,
+        tolerance=options.tolerance,
+        schedules=reference.schedules if reference else None,
     )
     return partial(federated.guarantee, setup)
 

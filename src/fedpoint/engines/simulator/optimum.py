@@ -12,13 +12,14 @@ from fedpoint.errors import NoGuarantee
 from fedpoint.methods.protocol import Constants, State
 from fedpoint.models.problem import ConvexProblem
 from fedpoint.theory.certificate import certificate
+from fedpoint.theory.federated import Schedules
 
 
 class Reference:
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, assembly: Assembly, schedules: Schedules) -> None:
         assert assembly.objective.convex is not None and isinstance(assembly.data, Pool)
         self.assembly, self.drift, self.model = assembly, assembly.drift, assembly.objective.convex
-        self.strongly_convex = self.model.l2 > 0
+        self.strongly_convex, self.schedules = self.model.l2 > 0, schedules
         self.first = self.problem = self._problem_of(assembly.data)
         self.optimum = self.problem.optimum() if self.strongly_convex else None
         self.trained_on: dict[int, int] = {}

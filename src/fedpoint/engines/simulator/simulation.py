@@ -1,5 +1,6 @@
 """`simulate` and `Simulation`: a federation's rounds from start to result."""
 
+import atexit
 import copy
 import inspect
 import time
@@ -34,6 +35,7 @@ from fedpoint.engines.simulator.trial_models import ModelSource, starting_models
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
 from fedpoint.results.result import Result
+from fedpoint.theory.federated import Schedules
 
 Arguments = ParamSpec("Arguments")
 
@@ -71,7 +73,8 @@ class Simulation(Options):
         participation.check(population)
         self.method.check(self.setting(assembly.closed_form, population))
         self._evaluator = Evaluator(assembly, _RESERVED)
-        self._reference = Reference(assembly) if assembly.closed_form else None
+        schedules = Schedules(self.method, self.noise)
+        self._reference = Reference(assembly, schedules) if assembly.closed_form else None
         self._certifier = self._reference if self._reference and self._reference.strongly_convex else None
         if self.tolerance is not None and self._certifier is None:
             raise InputError(
@@ -131,6 +134,14 @@ class Simulation(Options):
     def _rounds(self, agree: Callable[[int], int | None] | None) -> Iterator[Record]:
         """`agree` meets the other ranks before each round, and gives None once one of them has stopped."""
         checkpoint, whole = self._keeper.checkpoint, True
+
+        def save() -> None:
+            if checkpoint and whole:  # After an error in mid-round, the last saved state is the good one.
+                with deferred_interrupt():
+                    self._keeper.save(self._history.rounds, self.state_dict)
+
+        # An iterator that a script leaves unfinished is closed only after the folder's lock is gone.
+        atexit.register(save)
         try:
             while not self._finished:
                 with deferred_interrupt() if checkpoint else nullcontext():
@@ -144,9 +155,8 @@ class Simulation(Options):
                     whole = True
                 yield self._history.record(running, self._late_values() if self._finished else {})
         finally:
-            if checkpoint and whole:  # After an error in mid-round, the last saved state is the good one.
-                with deferred_interrupt():
-                    self._keeper.save(self._history.rounds, self.state_dict)
+            atexit.unregister(save)
+            save()
 
     def _train(self, round: int) -> Outcome:
         if self._assembly.drift is not None and round > 0:
@@ -155,8 +165,8 @@ class Simulation(Options):
             except NoRows:
                 if self._federation.asynchronous:
                     raise
-                nobody = np.zeros(self._federation.trials, np.int64)
-                return Outcome(nobody, nobody * np.nan, nobody * 0.0, nobody * 0.0, nobody > 0)
+                zero = np.zeros(self._federation.trials)
+                return Outcome(zero.astype(np.int64), zero + np.nan, zero, zero, zero > 0)
         with self._own_randomness("training", round):
             return self._federation.run_round(round)
 
@@ -164,6 +174,8 @@ class Simulation(Options):
     def _advance(self) -> None:
         began, federation, round = time.perf_counter(), self._federation, self._history.rounds
         outcome = self._train(round)
+        if self._certifier is not None:
+            self._certifier.schedules.note(round)
         values = {
             name: getattr(outcome, name) for name in ("train_loss", "clients", "bytes_up", "bytes_down")
         }
