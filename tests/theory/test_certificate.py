@@ -84,3 +84,11 @@ def test_clients_pieces_add_up_to_it(name):
 def test_a_model_that_is_not_finite_certifies_nothing():
     points = torch.tensor([[torch.nan], [torch.inf], [1e300]], dtype=torch.float64).expand(3, 6)
     assert np.isposinf(certificate(problem_of("ridge", [10]), points)).all()
+
+
+def test_it_allows_for_rows_that_were_cast_to_float32():
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        x, y = rng.normal(size=5) / 10, rng.normal(size=5)
+        result = fp.simulate(fp.Ridge(1, 10, bias=False).float(), [(x[:, None], y)], fp.FedGD(), rounds=10)
+        assert abs(result.model.weight.item() - x @ y / (x @ x + 50)) <= result.certificate < 1e-7

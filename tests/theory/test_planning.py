@@ -28,6 +28,8 @@ def test_the_plan_is_the_first_round_at_which_the_runs_guarantee_meets_the_targe
     traffic = result.history[["bytes_up", "bytes_down"]].sum().to_numpy() / 100
     if "uplink" in conditions:
         assert (traffic <= [plan.bytes_up, plan.bytes_down]).all()
+        unrounded = plan.rounds * len(data) * 8 * sum(part.numel() for part in model(name).parameters())
+        assert max(plan.bytes_up, plan.bytes_down) < 0.4 * unrounded
     else:
         assert traffic == pytest.approx([plan.bytes_up, plan.bytes_down], rel=0.03)
 

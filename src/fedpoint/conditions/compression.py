@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.conditions.moments import Moments
+from fedpoint.conditions.moments import Floats, Moments
 from fedpoint.conditions.packing import (
     check_payload,
     pack_floats,
@@ -178,6 +178,11 @@ class Round(Compressor):
             if self.stochastic
             else Moments.bounded(cell / 2)
         )
+
+    def mean_bytes(self, size: int, length: Floats) -> Floats:
+        """A bound on the mean bytes of float64 vectors of this mean length, as the logarithm is concave."""
+        bits = np.log2(2 * length / self.step + 3) + 1
+        return 1 + np.minimum((size * bits + 7) / 8, 8 * size)
 
     def _encode(self, v: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
         """The multiples of the step, and the bits per entry of each row."""

@@ -52,8 +52,11 @@ def certificate_pieces(problem: ConvexProblem, z: Tensor) -> Tensor:
     # A loss without a bound on its slope still has slope^2 <= 2 curvature loss.
     slope = (2 * model.curvature * value).sqrt() if model.slope is None else model.slope
     over_rows = prepared.depth * (slope * prepared.row_norm + model.l2 * z.norm(dim=1))
-    over_features = (model.features + 4) * model.curvature * prepared.row_norm * (z.abs() @ prepared.columns)
-    rounding = EPSILON * (over_rows + over_features)
+    through_outputs = model.curvature * prepared.row_norm * (z.abs() @ prepared.columns)
+    rounding = EPSILON * (over_rows + (model.features + 4) * through_outputs)
+    if model.weight.dtype != torch.float64:
+        # The rows were cast to the model's dtype, which moved the optimum.
+        rounding += 2 * torch.finfo(model.weight.dtype).eps * (slope * prepared.row_norm + through_outputs)
     return torch.cat([gradient, rounding[:, None], gradient.norm(dim=1, keepdim=True)], 1)
 
 

@@ -121,6 +121,13 @@ class Analysis:
                 routes.append(self._averaging())
         return routes
 
+    def message_lengths(self, rounds: int) -> Array:
+        """For each client, a bound on the mean length of a difference that it is sent or sends.
+
+        Such a difference joins two points, each within the stacked distance of where it should be.
+        """
+        return 2 * self._stacked().moments(rounds).max() / np.sqrt(self.first.weights * self.p)
+
     def allowance(self, round: Array) -> Array:
         """Room for float64: in each round's gradient and in the server's running sum, and in the optimum."""
         stages = self.stages

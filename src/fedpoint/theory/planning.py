@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from fedpoint.conditions.compression import Compressor
+from fedpoint.conditions.compression import Compressor, Round
 from fedpoint.conditions.noise import Noise
 from fedpoint.conditions.participation import Participation
 from fedpoint.data.clients import Pool, Streamed, Target, client_weights, numbers_only, read_clients
@@ -16,9 +16,10 @@ from fedpoint.errors import InputError, NoGuarantee, check_choice, check_count, 
 from fedpoint.methods.fedgd import FedGD
 from fedpoint.models.convex import ConvexModel, has_closed_form
 from fedpoint.models.problem import ConvexProblem
-from fedpoint.theory.bounds.arguments import check_delta
+from fedpoint.theory.bounds.arguments import Array, check_delta
 from fedpoint.theory.constants import Constants
 from fedpoint.theory.federated import NOT_CONVEX, checked_start
+from fedpoint.theory.fedgd import Analysis
 from fedpoint.theory.frames import Conditions
 from fedpoint.theory.step_search import Search
 
@@ -34,7 +35,7 @@ class Plan:
     """The distance that is proved after those rounds. It is at most the target."""
     bound: str
     bytes_up: int
-    """The mean total over all rounds. A compressed message counts at its largest size."""
+    """The mean total over all rounds. With `Round`, an upper bound on it."""
     bytes_down: int
     guarantee: pd.DataFrame = field(repr=False, compare=False)
 
@@ -82,15 +83,15 @@ def plan(
     search = Search(Constants(problem), conditions, start, distance, delta, max_rounds)
     analysis, frame = search.solve(size, smaller_batches=batch_size == "auto")
     last = frame.iloc[-1]
-    messages = float(last["round"] * analysis.p.sum())
+    rounds = int(last["round"])
     return Plan(
         lr=analysis.lr,
         batch_size=analysis.batch_size,
-        rounds=int(last["round"]),
+        rounds=rounds,
         quantile=float(last["quantile"]),
         bound=str(last["bound"]),
-        bytes_up=round(messages * _largest_message(uplink, problem.size)),
-        bytes_down=round(messages * _largest_message(downlink, problem.size)),
+        bytes_up=_traffic(uplink, analysis, rounds),
+        bytes_down=_traffic(downlink, analysis, rounds),
         guarantee=frame,
     )
 
@@ -127,10 +128,11 @@ def _problem(model: ConvexModel, clients: Any, weights: str) -> ConvexProblem:
     return ConvexProblem(model, x, target, data.sizes, shares / shares.sum())
 
 
-def _largest_message(link: Compressor | None, size: int) -> int:
-    largest = torch.full((1, size), 1e300, dtype=torch.float64)
-    return (
-        largest.nbytes
-        if link is None
-        else int(link.transmit(largest, np.zeros(1, np.int64), contractive=True)[1])
-    )
+def _traffic(link: Compressor | None, analysis: Analysis, rounds: int) -> int:
+    size = analysis.first.problem.size
+    each: Array | float = 8.0 * size
+    if isinstance(link, Round):
+        each = link.mean_bytes(size, analysis.message_lengths(rounds) + link.step * size**0.5)
+    elif link is not None:
+        each = float(link.transmit(torch.ones(1, size).double(), np.zeros(1, np.int64), contractive=True)[1])
+    return round(rounds * np.sum(analysis.p * each))
