@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpoint import streams
+from fedpoint.engines.randomness import seeded
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.options import Options
-from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.errors import InputError, check_count
 from fedpoint.methods.fedgd import FedGD
 from fedpoint.models.losses import Loss

@@ -14,7 +14,7 @@ from engines.distributed.processes import error_of, report
 from torch.nn.functional import cross_entropy
 
 import fedpoint as fp
-from fedpoint.engines.distributed import spreading
+from fedpoint.engines.simulator import spreading
 
 SIZES = (9, 30, 0, 4, 17, 12, 6)
 STEPS = {"local_steps": 3, "batch_size": 8}

@@ -15,8 +15,8 @@ from engines.distributed.simulation_cases import RUNS, STATEFUL, digest, simulat
 from torch.nn.functional import cross_entropy
 
 import fedpoint as fp
-from fedpoint.engines.distributed.sharding import balance
 from fedpoint.engines.distributed.team import LostRank
+from fedpoint.engines.simulator.sharding import balance
 
 pytestmark = pytest.mark.xdist_group("sharded ranks")
 

@@ -317,7 +317,7 @@ def test_hessian_products_pass_through_fused_layers(kind):
 
 def test_compiled_steps_agree_with_eager_ones():
     result, expected = (run(labelled([4, 4]), compile=compile) for compile in (True, False))
-    assert "compiled" in result.execution.compilation
+    assert "compiled from" in result.execution.compilation
     assert_close(vectors(result), vectors(expected), 1e-10)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedpoint import streams
 from fedpoint.data.batches import Sampling
 from fedpoint.engines.distributed.flat import Buffers, FlatParameters
-from fedpoint.engines.simulator.randomness import replayed_draws
+from fedpoint.engines.randomness import replayed_draws
 from fedpoint.errors import InputError
 from fedpoint.methods.numbers import Number, add_scaled
 from fedpoint.methods.protocol import Batch

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from fedpoint import streams
 from fedpoint.data import trees
 from fedpoint.data.clients import ClientData, Pool, Streamed, Target, numbers_only, read_clients
+from fedpoint.engines.randomness import seeded
 from fedpoint.engines.simulator.convex_worker import ConvexWorker
 from fedpoint.engines.simulator.execution import Sizes, choose_plan, closed_form_plan
 from fedpoint.engines.simulator.network_worker import NetworkWorker
 from fedpoint.engines.simulator.options import Options
-from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.engines.simulator.trial_models import differing_constants
 from fedpoint.engines.simulator.worker import Worker
 from fedpoint.errors import InputError

@@ -10,10 +10,10 @@ import torch
 from fedpoint import streams
 from fedpoint.data.clients import ClientData
 from fedpoint.engines.checkpoints import Checkpoint, fingerprint
+from fedpoint.engines.randomness import seeded
 from fedpoint.engines.settings import describe, describe_architecture, digest_of_code
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.options import Options
-from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
 from fedpoint.models.layout import named_tensors

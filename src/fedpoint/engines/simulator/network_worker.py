@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fedpoint.data.clients import ClientData
+from fedpoint.engines.randomness import replayed_draws
 from fedpoint.engines.simulator.execution import Plan
 from fedpoint.engines.simulator.lanes import Lanes
-from fedpoint.engines.simulator.randomness import replayed_draws
 from fedpoint.engines.simulator.stepping import Span, Stepper
 from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Rows, Worker
 from fedpoint.methods.numbers import Number

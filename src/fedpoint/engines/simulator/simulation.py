@@ -17,9 +17,8 @@ from fedpoint import streams
 from fedpoint.conditions.participation import Participation
 from fedpoint.data.clients import NoRows, Pool
 from fedpoint.engines.checkpoints import deferred_interrupt
-from fedpoint.engines.distributed.sharding import ShardedFederation
-from fedpoint.engines.distributed.spreading import spread
 from fedpoint.engines.links import Links
+from fedpoint.engines.randomness import in_plain_modes, seeded
 from fedpoint.engines.settings import describe
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.conclusion import conclude, proof
@@ -30,7 +29,8 @@ from fedpoint.engines.simulator.identity import Identity, Keeper
 from fedpoint.engines.simulator.optimum import Reference
 from fedpoint.engines.simulator.options import Options
 from fedpoint.engines.simulator.progress import with_progress
-from fedpoint.engines.simulator.randomness import in_plain_modes, seeded
+from fedpoint.engines.simulator.sharding import ShardedFederation
+from fedpoint.engines.simulator.spreading import spread
 from fedpoint.engines.simulator.trial_models import ModelSource, starting_models
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State

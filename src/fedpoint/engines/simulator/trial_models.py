@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fedpoint import streams
+from fedpoint.engines.randomness import seeded
 from fedpoint.engines.settings import describe_architecture
-from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
 from fedpoint.models.copying import copy_module

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from fedpoint import streams
 from fedpoint.engines.distributed.pooling import pool
 from fedpoint.engines.distributed.team import LostRank, Team
+from fedpoint.engines.randomness import seeded
 from fedpoint.engines.simulator.federation import Federation, Outcome
 from fedpoint.engines.simulator.lanes import Lanes
-from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.engines.totals import Totals
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Exchange, State

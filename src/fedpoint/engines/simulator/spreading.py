@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fedpoint.engines.distributed.sharding import ShardedFederation
 from fedpoint.engines.distributed.team import Launch, LostRank, Team, gloo_team, torchrun_store
 from fedpoint.engines.distributed.workers import local_team
 from fedpoint.engines.simulator.options import Options
+from fedpoint.engines.simulator.sharding import ShardedFederation
 from fedpoint.errors import InputError
 from fedpoint.results.storage import to_json
 
