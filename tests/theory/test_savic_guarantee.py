@@ -112,3 +112,8 @@ def test_an_unmet_assumption_is_named(changes, cause):
     )
     with pytest.raises(fp.NoGuarantee, match=cause):
         result.guarantee()
+
+
+def test_an_average_that_may_have_stopped_early_has_no_bound():
+    bound = fp.simulate(model(), clients(), certified(), rounds=3, tolerance=1e-9).guarantee()
+    assert np.isinf(bound["average_rms"]).tolist() == [False, True, True, True]
