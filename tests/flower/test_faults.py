@@ -17,6 +17,7 @@ from flower.fake_grid import (
     simulated,
 )
 from flwr.app import ConfigRecord, Error, Message, RecordDict
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import fedpoint as fp
@@ -113,7 +114,7 @@ def test_a_site_that_is_away_for_rounds_takes_up_where_it_left(method, tmp_path)
     def offline(site, seconds):
         return site == 2 and away[0]
 
-    result, grid = run(job_of(method, rounds=5, quorum=2), tmp_path, meddle=meddle, offline=offline)
+    result, grid = run(job_of(method, rounds=5), tmp_path, meddle=meddle, offline=offline)
     assert drops(result) == [(2, 2, "offline"), (3, 2, "offline")]
     assert_same_model(result, simulated(method, rounds=5, absent=[(2, 2), (3, 2)]))
     assert grid.seconds < 10
@@ -126,7 +127,7 @@ def test_a_site_that_misses_a_rounds_first_exchange_costs_one_deadline(tmp_path)
     assert 10 <= grid.seconds < 20
 
 
-@pytest.mark.parametrize(("method", "quorum"), [(SCAFFOLD, 3), (fp.LBFGS(), None), (fp.Auto(), None)])
+@pytest.mark.parametrize(("method", "quorum"), [(SCAFFOLD, 3), (fp.LBFGS(), 3), (fp.Auto(), 3)])
 def test_short_of_a_quorum_the_round_asks_again(method, quorum, tmp_path):
     losses = iter([True, True, False])
     meddle = north_in_round_2(lambda reply: [] if next(losses) else [reply])
@@ -134,6 +135,47 @@ def test_short_of_a_quorum_the_round_asks_again(method, quorum, tmp_path):
     assert_same_model(result, simulated(method))
     assert drops(result) == []
     assert [site for site, request in grid.requests if is_round(request, 2)] == [0, 1, 2, 1, 1]
+
+
+def silent_west(away):
+    """West does not answer in the rounds, counted from 0, for which `away` holds."""
+    return lambda site, request, answer: [] if site == 2 and away(request.header["round"]) else [answer()]
+
+
+def distance(result, clients):
+    """To the pooled fit of these clients, by scikit-learn."""
+    x, y = map(torch.cat, zip(*clients, strict=True))
+    pooled = LogisticRegression(C=1 / (0.1 * len(y)), fit_intercept=False, tol=1e-12, solver="newton-cg")
+    pooled.fit(nn.functional.pad(x, (0, 1), value=1), y)
+    found = torch.cat([result.model.weight[0], result.model.bias]).detach()
+    return float((found - torch.from_numpy(pooled.coef_[0])).norm())
+
+
+@pytest.mark.parametrize("method", [fp.LBFGS(), fp.Auto(local_steps=3)], ids=type)
+def test_an_exact_method_goes_on_without_a_dead_site_and_says_so(method, tmp_path):
+    job = job_of(method, rounds=200, tolerance=1e-4, patience=1)
+    result, _ = run(job, tmp_path, meddle=silent_west(lambda round: round >= 2))
+    assert (result.stopped, result.certificate) == ("rounds", None)
+    assert result.rounds < 40
+    assert distance(result, TRAIN[:2]) < 1e-4
+    assert "After round 5 the model was fitted without west, to 66.3% of" in result.notes["remarks"][0]
+
+    later, _ = run(job, tmp_path)
+    assert later.stopped == "converged"
+    assert distance(later, TRAIN) <= later.certificate <= 1e-4
+    assert "pooled fit" not in " ".join(later.notes["remarks"])
+
+
+def test_an_exact_method_takes_a_returning_site_back(tmp_path):
+    job = job_of(fp.LBFGS(), rounds=200, tolerance=1e-4)
+    result, _ = run(job, tmp_path, meddle=silent_west(lambda round: 1 <= round < 6))
+    assert distance(result, TRAIN) <= result.certificate <= 1e-4
+    assert drops(result)[4:6] == [(6, 2, "late"), (7, 2, "rejoining")]
+
+
+def test_a_site_that_comes_and_goes_does_not_keep_an_exact_method_at_its_start(tmp_path):
+    result, _ = run(job_of(fp.LBFGS(), rounds=14), tmp_path, meddle=silent_west(lambda round: round % 4))
+    assert distance(result, TRAIN[:2]) < 1e-2
 
 
 def test_the_start_waits_for_every_site(tmp_path):

@@ -44,9 +44,7 @@ def init(
     ] = None,
     quorum: Annotated[
         int | None,
-        typer.Option(
-            metavar="N", help="Replies that make a round. Default: a majority; all for lbfgs, auto."
-        ),
+        typer.Option(metavar="N", help="Replies that make a round. Default: a majority."),
     ] = None,
     deadline: Annotated[float, typer.Option(metavar="SECONDS", help="A site's time for a reply.")] = 600.0,
     l2: Annotated[

@@ -13,6 +13,7 @@ REASONS = {
     "malformed": "sent a reply that cannot be read",
     "wrong shape": "sent a reply of the wrong shape or size",
     "wrong round": "answered another round",
+    "rejoining": "is back, and waits to be taken in again",
     "duplicate": "sent a reply twice",
     "not finite": "sent values that are not finite",
 }

@@ -21,7 +21,6 @@ from fedpoint.engines.simulator.options import Options
 from fedpoint.engines.simulator.trial_models import ModelSource, starting_models
 from fedpoint.errors import InputError, check_count, check_number
 from fedpoint.flower.faults import Fault
-from fedpoint.methods.exact import ExactMethod
 from fedpoint.methods.protocol import Method, State
 from fedpoint.models.layout import named_tensors
 from fedpoint.models.losses import Loss
@@ -52,7 +51,7 @@ class BaseJob(ABC):
     out: StrPath = "runs/federated"
     """The run's folder, on the server. A run there is continued."""
     quorum: int | None = None
-    """The fewest replies that make a round. Default: a majority, or all sites for Auto and LBFGS."""
+    """The fewest replies that make a round. Default: a majority."""
     deadline: float = 600.0
     """The seconds that a site has for a reply."""
     patience: float = 43_200.0
@@ -99,9 +98,7 @@ class BaseJob(ABC):
 
     @property
     def needed(self) -> int:
-        """The quorum. An exact method moves only once all have answered, so a round without all is wasted."""
-        everyone = len(self.sites)
-        return self.quorum or (everyone if isinstance(self.method, ExactMethod) else everyone // 2 + 1)
+        return self.quorum or len(self.sites) // 2 + 1
 
     @property
     def links(self) -> Links:

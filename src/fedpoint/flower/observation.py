@@ -1,6 +1,6 @@
 """The sites' figures for one model, checked and pooled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,14 +64,13 @@ class Observation:
         tallies = [group_of("tally", seen) for seen in self.seen.values()]
         return {name: sum((tally[name] for tally in tallies), zeros) for name, zeros in blank.items()}
 
-    def certificate(self, strong_convexity: float) -> float | None:
-        """None unless every site has sent its piece: the gradient of a few sites bounds nothing."""
-        everyone = len(self.weights)
-        if sum("pieces" in seen for seen in self.seen.values()) < everyone:
+    def certificate(self, strong_convexity: float, sites: Sequence[int]) -> float | None:
+        """For the fit to these sites' rows. None unless each has sent its piece: fewer bound nothing."""
+        if not all("pieces" in self.seen.get(site, ()) for site in sites):
             return None
         totals = Totals(1, Mean(), ())
-        pieces = torch.cat([self.seen[site]["pieces"] for site in range(everyone)])
+        pieces = torch.cat([self.seen[site]["pieces"] for site in sites])
         if not pieces.isfinite().all():
             return None
-        totals.add({"pieces": pieces}, np.zeros(everyone, np.int64), self.weights)
-        return float(finish_certificate(totals.means()["pieces"], strong_convexity, everyone)[0])
+        totals.add({"pieces": pieces}, np.zeros(len(sites), np.int64), self.weights[list(sites)])
+        return float(finish_certificate(totals.means()["pieces"], strong_convexity, len(sites))[0])

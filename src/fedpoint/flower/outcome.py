@@ -61,8 +61,21 @@ def conclude(rounds: Rounds, stop: str | None) -> Result:
     return result
 
 
+def whose_rows(rounds: Rounds) -> str | None:
+    """A sentence, if the run ended on the rows of only some of the sites."""
+    sites, rows, membership = rounds.job.sites, rounds.ledger.rows, rounds.ledger.membership
+    if not (away := [name for site, name in enumerate(sites) if site not in membership.members]):
+        return None
+    share = sum(rows[site] for site in membership.members) / sum(rows)
+    return (
+        f"This is not the pooled fit. After round {membership.since + 1} the model was fitted without "
+        f"{', '.join(away)}, to {share:.1%} of the training rows. "
+        "When all sites are back, submit the run again, with rounds to spare."
+    )
+
+
 def _remarks(rounds: Rounds, missing: dict[int, str]) -> list[str]:
-    sites, remarks = rounds.job.sites, []
+    sites, remarks = rounds.job.sites, list(filter(None, [whose_rows(rounds)]))
     when = defaultdict(list)
     for round, site, reason in rounds.ledger.drops:
         when[site, reason].append(str(round))

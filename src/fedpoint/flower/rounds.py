@@ -19,10 +19,11 @@ from fedpoint.flower.faults import Fault
 from fedpoint.flower.job import BaseJob, Json
 from fedpoint.flower.ledger import Ledger
 from fedpoint.flower.observation import Observation, blank_observation, check_observation
-from fedpoint.flower.roster import Question, Replies, Roster
+from fedpoint.flower.roster import Question, Replies, Roster, log
 from fedpoint.flower.shapes import blank_reply, require_finite, require_shapes
 from fedpoint.flower.site import first_state
 from fedpoint.flower.wire import Packet, group_of, grouped
+from fedpoint.methods.exact import ExactMethod
 from fedpoint.methods.protocol import Constants, Exchange, State, Summary
 from fedpoint.models.convex import ConvexModel
 from fedpoint.models.layout import buffer_layouts, named_tensors, trainable_layout
@@ -67,8 +68,11 @@ class Rounds:
 
     @property
     def converged(self) -> bool:
+        return self._within_tolerance(self.certificate)
+
+    def _within_tolerance(self, certificate: float | None) -> bool:
         tolerance = self.job.tolerance
-        return self.certificate is not None and tolerance is not None and self.certificate <= tolerance
+        return certificate is not None and tolerance is not None and certificate <= tolerance
 
     def advance(self) -> str | None:
         """Run a round, and say why the run ends if it does. After "diverged", only `server` is sound.
@@ -81,22 +85,33 @@ class Rounds:
         observe = self.job.evaluates(round) and (certify or bool(self.job.columns))
         row: dict[str, Any] = {"train_loss": math.nan, "bytes_up": 0, "bytes_down": 0}
         faults, duplicates, diverged = dict[int, str](), set[int](), False
+        members, fitted = ledger.membership.members, False
         for exchange in self.method.exchanges(before, round):
             if exchange.trials is not None and not exchange.trials[0]:
                 continue
             blank = blank_observation(self.job, ledger.start, certify, {}) if observe else {}
             replies = self._exchange(exchange, blank, saved, downloaded, faults)
+            used = {site: replies.answers[site] for site in members if site in replies.answers}
             if observe:
-                ledger.history[-1] |= self._observed(replies).figures()
+                observation = self._observed(replies)
+                ledger.history[-1] |= observation.figures()
                 if self.converged and round > 0:
                     return "converged"
+                if len(members) < len(ledger.rows):
+                    fitted = self._within_tolerance(observation.certificate(self.strong_convexity, members))
+                    if fitted and len(used) == len(replies.answers):
+                        return "rounds"
             faults, observe = replies.faults, False
             duplicates |= replies.duplicates
             row["bytes_up"] += sum(answer.bytes_up for answer in replies.answers.values())
             row["bytes_down"] += sum(answer.bytes_down for answer in replies.answers.values())
             if diverged := len(replies.answers) < self.job.needed:
                 break
-            row["train_loss"] = self._update(exchange, replies.answers)
+            faults |= dict.fromkeys(replies.answers.keys() - used.keys(), "rejoining")
+            if used:
+                row["train_loss"] = self._update(exchange, used)
+            if isinstance(self.method, ExactMethod):
+                self._follow(replies, before, fitted)
             downloaded |= {site for site, answer in replies.answers.items() if answer.held is not None}
         left_out = [*faults.items(), *((site, "duplicate") for site in duplicates)]
         ledger.drops += [(round + 1, site, reason) for site, reason in sorted(left_out)]
@@ -107,6 +122,17 @@ class Rounds:
             return "diverged"
         self.certificate = None
         return None
+
+    def _follow(self, replies: Replies[Answer], before: State, fitted: bool) -> None:
+        """Start an exact method anew from its present model, if the members change."""
+        ledger, question = self.ledger, self.ledger.server["question"]
+        if ledger.membership.follow(
+            replies.answers, ledger.round, bool(question > before["question"]), fitted
+        ):
+            anew = self.method.server_state(ledger.server["x"]) | {"question": question + 1}
+            ledger.server = ledger.server | anew
+            names = ", ".join(self.job.sites[site] for site in ledger.membership.members)
+            log.warning("Round %d: training goes on with the rows of %s.", ledger.round + 1, names)
 
     def _exchange(
         self,
@@ -182,7 +208,8 @@ class Rounds:
             lagging = self.links.downlink is not None and "update" in answer.reply
             lag = lag_of(self.method, ledger.held[str(site)], x) if lagging else {}
             totals.add(answer.reply | lag, np.zeros(1, np.int64), self.weights[[site]])
-        share = torch.from_numpy(totals.weight[:, None] / self.weights.sum()).to(x.dtype)
+        whole = self.weights[ledger.membership.members].sum()
+        share = torch.from_numpy(totals.weight[:, None] / whole).to(x.dtype)
         summary = Summary(totals.means(), share, ledger.round)
         ledger.server = ledger.server | server_step(self.method, exchange.name, ledger.server, summary)
         return float(summary.mean["loss"])
@@ -190,7 +217,8 @@ class Rounds:
     def _observed(self, replies: Replies[Answer]) -> Observation:
         seen = {site: answer.seen for site, answer in replies.answers.items()}
         observation = Observation(self.job, self.weights, seen)
-        if (certificate := observation.certificate(self.strong_convexity)) is not None:
+        certificate = observation.certificate(self.strong_convexity, range(len(self.job.sites)))
+        if certificate is not None:
             self.certificate = certificate
         return observation
 

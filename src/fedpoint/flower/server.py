@@ -8,7 +8,8 @@ from fedpoint.errors import InputError, check_count
 from fedpoint.flower.faults import Fault
 from fedpoint.flower.job import BaseJob, Json
 from fedpoint.flower.ledger import Ledger
-from fedpoint.flower.outcome import conclude
+from fedpoint.flower.membership import Membership
+from fedpoint.flower.outcome import conclude, whose_rows
 from fedpoint.flower.roster import Replies, Roster, log, named
 from fedpoint.flower.rounds import Rounds, new_header
 from fedpoint.flower.shapes import require_finite, require_shapes
@@ -41,6 +42,8 @@ def serve(job: BaseJob, grid: Grid) -> Result:
         result.save(job.out)
     bound = "" if result.certificate is None else f" Certificate: {upper_bound(result.certificate)}."
     log.info("Stopped after %d rounds (%s).%s", result.rounds, result.stopped, bound)
+    if partial := whose_rows(rounds):
+        log.warning("%s", partial)
     log.info("Report: %s", checkpoint.folder.resolve() / "report.html")
     return result
 
@@ -65,7 +68,7 @@ def _begin(job: BaseJob, roster: Roster, run_id: str) -> Ledger:
     start = trainable_layout(model).read(model)[None]
     history = [dict.fromkeys(("clients", "dropped", "bytes_up", "bytes_down", "seconds"), 0.0)]
     rows = [introduction["rows"] for introduction in introductions]
-    ledger = Ledger(terms, rows, start, {}, [None] * len(rows), history)
+    ledger = Ledger(terms, rows, start, {}, [None] * len(rows), history, Membership(list(range(len(rows)))))
     rounds = Rounds(job, roster, run_id, ledger)
     if job.method.needs_constants and terms["convex"]:
         terms["constants"] = [_largest_smoothness(rounds), rounds.strong_convexity]

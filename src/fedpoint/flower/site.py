@@ -15,9 +15,9 @@ from fedpoint import __version__, streams
 from fedpoint.data.clients import Pool, client_weights
 from fedpoint.data.tables import limits
 from fedpoint.engines.checkpoints import fingerprint
+from fedpoint.engines.randomness import seeded
 from fedpoint.engines.simulator.evaluation import Evaluator
 from fedpoint.engines.simulator.lanes import Lanes
-from fedpoint.engines.simulator.randomness import seeded
 from fedpoint.engines.simulator.trial_models import TrainedModels
 from fedpoint.errors import InputError
 from fedpoint.flower import wire
