@@ -148,6 +148,7 @@ def test_the_sites_tallies_add_up_to_scikit_learns_figures(fitted):
     assert tabular.scores(total, encoding) == pytest.approx(expected, abs=1e-3)
     assert result.notes["table"]["metrics"]["AUC"] == pytest.approx(auc)
     bins = pd.DataFrame(result.notes["table"]["calibration"])
+    assert bins["rows"].min() >= 10
     assert bins["rows"] @ bins["observed"] == pytest.approx((truth == "yes").sum())
     assert bins["rows"] @ bins["predicted"] == pytest.approx(predicted["probability_yes"].sum())
 

@@ -1,6 +1,6 @@
 """What the report reads from a result's `notes`. Every key is optional, and other keys are only stored.
 
-Give true counts: the report hides the small ones itself.
+The report hides small counts itself.
 """
 
 from typing import Literal, NotRequired, TypedDict

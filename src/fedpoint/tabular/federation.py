@@ -11,8 +11,8 @@ from torch import Tensor
 from fedpoint.data import tables
 from fedpoint.data.partition import IID, Scheme, partition
 from fedpoint.data.tables import Encoding, Summary, Table, TableOptions, limits
-from fedpoint.data.tables.names import fold, no_such_column, quoted
-from fedpoint.data.tables.reading import StrPath
+from fedpoint.data.tables.names import fold, listed, no_such_column, quoted
+from fedpoint.data.tables.reading import SUFFIXES, StrPath, other_entries
 from fedpoint.errors import InputError, check_count
 
 Rows: TypeAlias = tuple[Tensor, Tensor]
@@ -73,6 +73,8 @@ def prepare(
     encoding = tables.merge(_summaries(train, options), options)
     split = {"seed": seed, "test_rows": _row_numbers(held_out)}
     rules = [_split_rule(options, test, seed)]
+    if unread := other_entries(data):
+        rules.append(f"Not read, since a table's name ends in one of {' '.join(SUFFIXES)}: {listed(unread)}.")
     if gaps := _count(parts) - _count(train) - _count(held_out):
         rules.append(f"Rows without a target are left out: {_hide_few(gaps)}.")
     if test:

@@ -9,6 +9,7 @@ from fedpoint.data.tables import Encoding
 from fedpoint.data.tables.names import listed, quoted
 from fedpoint.models.convex import ConvexModel
 from fedpoint.report.notes import Coefficient, TableNotes
+from fedpoint.report.privacy import merged_bins
 from fedpoint.tabular.evaluation import Tally, calibration, scores
 
 
@@ -43,7 +44,7 @@ def table_notes(
         figures = figures or scores(total, encoding)
         notes["test_rows"] = int(total["rows"])
         notes["metrics"] = {name: value for name, value in figures.items() if name != "Accuracy"}
-        notes["calibration"] = calibration(total)
+        notes["calibration"] = merged_bins(calibration(total))
     if isinstance(model, ConvexModel):
         notes["l2"] = model.l2
         notes["coefficients"], notes["intercepts"] = _original_units(model, encoding)

@@ -82,13 +82,61 @@ def test_one_patients_many_visits_are_not_a_common_category(site):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("patient_id", [f"P{row % 5}x" for row in range(600)]),
+        ("PatientNbr", np.arange(600) % 30 + 7000),
+        ("Last name", ["Aa", "Bb"] * 300),
+        ("subject", np.arange(600) % 30),
+        ("household_id", np.arange(600) % 60),
+        ("encounter", np.arange(600)),
+        ("pseudonym", ["often"] * 15 + [f"P{row}x" for row in range(585)]),
+    ],
+)
+def test_an_id_that_many_rows_share_is_no_feature_and_is_not_named(name, values, site, merged):
+    columns = {name: values, "visit_no": np.arange(600) % 60, "y": ["no", "yes"] * 300}
+    assert not tables.summarize(*site(columns))["columns"][name.lower()].get("categories")
+    assert [column["name"] for column in merged(columns)["columns"]] == ["visit_no"]
+
+
+def test_codes_are_categories_and_each_columns_reading_is_stated(merged):
+    columns = dict.fromkeys(
+        ("ZIP", "ward_id", "DiagnosisCode", "lines_of_code", "id"), ["02139", "10001"] * 10
+    )
+    encoding = merged(columns | {"y": ["no", "yes"] * 10}, categorical=["id"])
+    assert encoding["columns"][-1]["categories"] == ["02139", "10001"]
+    assert encoding["rules"] == [
+        "Read as categories: 'DiagnosisCode', 'id', 'ward_id', 'ZIP'.",
+        "Read as quantities (see --categorical): 'lines_of_code'.",
+    ]
+
+
+def test_a_code_that_lost_its_leading_zeros_is_still_known(site, merged):
+    encoding = merged({"zip": ["02139", "10001"] * 10, "y": ["no", "yes"] * 10})
+    for codes, features in ((["2139", "10001"], [[1, 0], [0, 1]]), (["2139", "02139"], [[0, 0], [1, 0]])):
+        assert tables.encode_features(site({"zip": codes, "y": "no"})[0], encoding).tolist() == features
+
+
+def test_a_site_that_spells_both_labels_its_own_way_is_refused(merged):
+    sites = [{"x": range(20), "y": labels * 10} for labels in (["no", "yes"], ["N", "Y"], ["no", "yes"])]
+    with pytest.raises(InputError, match=r"'site 1' the target is 'N', 'Y'.*--task classification"):
+        merged(*sites)
+    assert len(merged(*sites, task="classification")["target"]["labels"]) == 4
+
+
+def test_the_encoding_gives_no_small_count_away(merged):
+    encoding = merged({"ward": ["a"] * 23 + ["b"] * 14 + ["rare", None, None], "y": ["no", "yes"] * 20})
+    assert encoding["columns"][0]["rows"] == [20, 10, 0, 0]
+
+
 def test_ids_and_useless_columns_are_left_out_and_named(merged):
     count = np.arange(40)
     columns = {"": count, "Patient ID": count, "name": [f"P{n}" for n in count], "same": 0.1, "blank": None}
     encoding = merged(columns | {"body mass index": count, "y": count % 2})
     assert [column["name"] for column in encoding["columns"]] == ["body mass index"]
     rules = " ".join(encoding["rules"])
-    for words in ("an id: 'Patient ID'", "an id: 'name'", "constant: 'same'", "empty: 'blank'", "no name"):
+    for words in ("an id: 'name', 'Patient ID'", "constant: 'same'", "empty: 'blank'", "no name"):
         assert words in rules
 
 

@@ -40,6 +40,15 @@ def assert_is_the_frame(table):
         assert [keys[code] for code in table.values(name)] == FRAME[name].str.casefold().tolist()
 
 
+def test_a_large_file_is_searched_like_a_small_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedpoint.data.tables.columns._FEW_CELLS", 0)
+    assert_is_the_frame(read(tmp_path, EUROPEAN))
+    with pytest.raises(InputError, match=r"row 3 .* 'high'"):
+        one_column(tmp_path, ["1", "NA", "high", "2", "3"])
+    with pytest.raises(InputError, match=r"row 2 .* reads two ways"):
+        one_column(tmp_path, ["1", "1,234"])
+
+
 def with_column(name, spell, **options):
     return FRAME.assign(**{name: FRAME[name].map(spell)}).to_csv(index=False, **options)
 

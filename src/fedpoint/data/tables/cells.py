@@ -62,10 +62,10 @@ def open_cells(path: Path, expected: Collection[str], options: TableOptions) -> 
 def _find_header(rows: list[list[str]], expected: set[str]) -> tuple[int, int, int]:
     """How many expected names the header has, how many names in all, and its index. Titles are narrow."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    named = [len(expected.intersection(map(fold, row))) for row in rows]
     wide = [index for index, count in enumerate(filled) if 2 * count > max(filled)]
     if not wide:
         return 0, 0, 0
+    named = {index: len(expected.intersection(map(fold, rows[index]))) for index in wide}
     best = max(wide, key=named.__getitem__)
     return named[best], filled[best], best
 

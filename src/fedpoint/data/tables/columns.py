@@ -41,6 +41,8 @@ _DATE_FORMATS = (
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _LARGEST = 1e100
+_FEW_CELLS = 50_000
+"""Up to this size, planning a query takes longer than running it on every cell."""
 
 
 class ColumnReader:
@@ -53,6 +55,8 @@ class ColumnReader:
         given = [tidy(word).lower() for word in options.missing]
         cells.fetch("SET VARIABLE missing = ?", [*MISSING_NUMBER, *given])
         self.count: int = cells.fetch("SELECT count(*) FROM cells")[0][0]
+        self._small = self.count * len(cells.header) <= _FEW_CELLS
+        self._firsts: dict[str, dict[int, int]] = {}
 
     def read(self, kinds: Mapping[int, str], date_formats: Mapping[int, str]) -> dict[int, Column]:
         """Each kind is "number", "date", "category", "name" (only a blank is missing) or "any".
@@ -72,7 +76,7 @@ class ColumnReader:
                 kind = "category"
             if kind in ("any", "number"):
                 self._refuse_partial_numbers(index, always=kind == "number")
-            if kind == "date" or (kind == "any" and self._mostly_dates()):
+            if kind == "date" or (kind == "any" and self._mostly_dates(index)):
                 columns[index] = self._dates(index, codes, date_formats.get(index))
             else:
                 columns[index] = self._categories(
@@ -101,9 +105,21 @@ class ColumnReader:
 
     def _first(self, index: int, condition: str) -> int | None:
         """The first row whose cell, called x, is not missing and meets the condition."""
+        meets = f"WHERE CASE WHEN {condition} THEN NOT absent(x) END"
+        if self._small:
+            if not self._firsts:
+                texts = ", ".join(f"c{place}::VARCHAR" for place in range(len(self.cells.header)))
+                self.cells.fetch(
+                    f"CREATE TABLE every AS SELECT rowid AS row, unnest([{texts}]) AS x, "
+                    f"unnest(range({len(self.cells.header)})) AS place FROM cells"
+                )
+            if condition not in self._firsts:
+                self._firsts[condition] = dict(
+                    self.cells.fetch(f"SELECT place, min(row) FROM every {meets} GROUP BY 1")
+                )
+            return self._firsts[condition].get(index)
         found = self.cells.fetch(
-            f"SELECT row FROM (SELECT rowid AS row, c{index} AS x FROM cells) "
-            f"WHERE CASE WHEN {condition} THEN NOT absent(x) END LIMIT 1"
+            f"SELECT row FROM (SELECT rowid AS row, c{index}::VARCHAR AS x FROM cells) {meets} LIMIT 1"
         )
         return found[0][0] if found else None
 
@@ -177,8 +193,10 @@ class ColumnReader:
         codes[rows] = places
         return codes
 
-    def _shares(self, condition: str) -> tuple[float, float, int]:
+    def _shares(self, index: int, condition: str) -> tuple[float, float, int]:
         """The shares of rows and of distinct texts that meet a condition, and the count of such texts."""
+        if self._small and self._first(index, condition) is None:
+            return 0, 0, 0
         ((rows, texts, count),) = self.cells.fetch(
             "SELECT sum(n * met) / sum(n), avg(met), sum(met) FROM "
             f"(SELECT n, ({condition})::INT AS met FROM (FROM texts LIMIT 100000) WHERE NOT absent(x))"
@@ -186,10 +204,10 @@ class ColumnReader:
         return rows or 0, texts or 0, count or 0
 
     def _refuse_partial_numbers(self, index: int, always: bool) -> None:
-        found = {macro: self._shares(f"{macro}(x) IS NOT NULL") for macro in _MARKS.values()}
+        found = {macro: self._shares(index, f"{macro}(x) IS NOT NULL") for macro in _MARKS.values()}
         macro = max(found, key=found.__getitem__)
         rows, texts, count = found[macro]
-        with_units, _, spellings = self._shares("with_unit(x)")
+        with_units, _, spellings = self._shares(index, "with_unit(x)")
         if always or rows >= 0.5 or (texts >= 0.5 and count >= 3) or (with_units >= 0.5 and spellings > 20):
             remedy = "Correct it, or count it as --missing"
             if not always:
@@ -197,11 +215,11 @@ class ColumnReader:
             row = self._first(index, f"{macro}(x) IS NULL") or 0
             raise self.refuse(index, row, f"is not a plain number, in a column of numbers. {remedy}.")
 
-    def _mostly_dates(self) -> bool:
+    def _mostly_dates(self, index: int) -> bool:
         condition = "like_date(x)"
         if self.options.date_format:
             condition += f" OR {self._date_expression(self.options.date_format)} IS NOT NULL"
-        return max(self._shares(condition)[:2]) >= 0.5
+        return max(self._shares(index, condition)[:2]) >= 0.5
 
     def _date_expression(self, date_format: str | None) -> str:
         if date_format is None:

@@ -1,5 +1,6 @@
 """The encoding that all sites share: how each column becomes features, and the target labels or a number."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
@@ -14,10 +15,11 @@ from fedpoint.data.tables.options import TableOptions
 from fedpoint.data.tables.pooling import pool, spread
 from fedpoint.data.tables.summary import ColumnSummary, Summary
 from fedpoint.data.tables.table import Column, Kind, Table, number_key
-from fedpoint.data.tables.target import Target, Task, describe_target
+from fedpoint.data.tables.target import Target, Task, describe_target, refuse_other_spellings
 from fedpoint.errors import InputError
 
 _BLOCK_ROWS = 4096
+_PADDED = re.compile(r"0+[1-9]\d*")
 
 
 class EncodedColumn(TypedDict):
@@ -34,7 +36,10 @@ class EncodedColumn(TypedDict):
     missing: bool
     """Whether a feature marks a missing value."""
     rows: list[int]
-    """Training rows of each category, of "other" and of "missing", as the sites counted them."""
+    """Training rows of each category, of "other" and of "missing", as the sites counted them.
+
+    They are rounded down to tens, so that neither one of them nor their sum gives a small count away.
+    """
     date_format: NotRequired[str]
 
 
@@ -60,8 +65,11 @@ def merge(summaries: Mapping[str, Summary], options: TableOptions) -> Encoding:
         raise InputError(
             f"Training needs {limits.FEW_ROWS} rows with a target or more, and there are {rows}."
         )
-    pooled_target = pool({site: summary["target"] for site, summary in sites.items()})
+    targets = {site: summary["target"] for site, summary in sites.items()}
+    pooled_target = pool(targets)
     task, target = describe_target(pooled_target, options)
+    if task == "multiclass" and options.task is None:
+        refuse_other_spellings(targets)
     columns, left_out = [], dict[str, list[str]]()
     mixed_case = [target["name"]] if pooled_target["mixed_case"] else []
     for parts in _by_column(sites):
@@ -81,6 +89,12 @@ def merge(summaries: Mapping[str, Summary], options: TableOptions) -> Encoding:
     widest = f"The widest column is {quoted(max(columns, key=width)['name'])}: --drop it or others."
     limits.check(features, limits.FEATURES, "The encoded table", "features", widest)
     limits.check(features * rows, limits.ENCODED_CELLS, "The encoded table", "rows times features", widest)
+    for kind, words, remedy in (
+        ("category", "categories", ""),
+        ("number", "quantities", " (see --categorical)"),
+    ):
+        if names := [column["name"] for column in columns if column["kind"] == kind]:
+            rules.append(f"Read as {words}{remedy}: {listed(names, 12)}.")
     if mixed_case:
         rules.append(
             f"Texts that differ only in letter case count as one in {listed(mixed_case)} (see --keep-case)."
@@ -89,7 +103,8 @@ def merge(summaries: Mapping[str, Summary], options: TableOptions) -> Encoding:
         rules.append(f"Dates count as days since 1970-01-01: {listed(dates)}.")
     if merged := [column["name"] for column in columns if column["other"]]:
         rules.append(
-            f"Categories with under {limits.FEW_ROWS} rows at every site are merged in {listed(merged)}."
+            f'Any category with under {limits.FEW_ROWS} rows at every site counts as "(other)" '
+            f"in {listed(merged)}."
         )
     return Encoding(
         task=task,
@@ -128,7 +143,7 @@ def _why_useless(pooled: ColumnSummary, rows: int) -> str | None:
     if pooled["kind"] == "category":
         counts = [category["rows"] for category in pooled["categories"].values()]
         if not counts:
-            return f"no site has {limits.FEW_ROWS} rows of any one value, as with an id"
+            return f"no site has more than a few values that {limits.FEW_ROWS} rows share, as with an id"
         return "it is constant" if counts == [rows] else None
     if "mean" not in pooled:
         return f"no site has {limits.FEW_ROWS} values of it"
@@ -154,6 +169,7 @@ def _encode_column(pooled: ColumnSummary, rows: int) -> EncodedColumn:
         column["mean"], column["scale"] = pooled["mean"], spread(pooled) or 1.0
     if gaps:
         column["rows"].append(gaps)
+    column["rows"] = [count - count % limits.FEW_ROWS for count in column["rows"]]
     if "date_format" in pooled:
         column["date_format"] = pooled["date_format"]
     return column
@@ -197,6 +213,10 @@ def _find(column: Column, values: NDArray[Any], keys: list[str]) -> NDArray[np.i
     distinct, inverse = np.unique(values, return_inverse=True)
     places = {key: place for place, key in enumerate(keys)}
     if column.kind == "category":
+        # A spreadsheet saves the postcode 02139 as 2139.
+        padded = {key.lstrip("0"): place for key, place in places.items() if _PADDED.fullmatch(key)}
+        if padded and not any(map(_PADDED.fullmatch, column.keys)):
+            places = padded | places
         found = [places.get(column.keys[code], -1) if code >= 0 else -1 for code in distinct.tolist()]
     else:
         found = [places.get(number_key(value), -1) for value in distinct.tolist()]

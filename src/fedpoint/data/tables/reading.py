@@ -10,6 +10,7 @@ import numpy as np
 
 from fedpoint.data.tables import limits
 from fedpoint.data.tables.encoding import Encoding
+from fedpoint.data.tables.identifiers import is_code, is_id
 from fedpoint.data.tables.names import fold, listed, no_such_column, quoted
 from fedpoint.data.tables.options import TableOptions
 from fedpoint.data.tables.table import Column, Table
@@ -23,7 +24,6 @@ StrPath: TypeAlias = str | os.PathLike[str]
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _OTHER_TABLES = (".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".zip", ".sav", ".dta", ".sas7bdat", ".feather")
 _ROW_LABELS = re.compile(r"|unnamed: 0|__index_level_\d+__")
-_ID_NAME = re.compile(r"(?i:^(index|row)$|(^|[\s_.-])(id|mrn|nr)$|[\s_.-]no\.?$|^id[\s_.-])|[a-z]I[dD]$")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?")
 
 
@@ -57,6 +57,15 @@ def table_files(path: StrPath) -> list[Path]:
     return [by_name[name] for name in sorted(by_name)]
 
 
+def other_entries(path: Path) -> list[str]:
+    """The names in a folder that `table_files` passes over."""
+    return (
+        [entry.name for entry in _visible(path) if entry.suffix.lower() not in SUFFIXES]
+        if path.is_dir()
+        else []
+    )
+
+
 def _visible(folder: Path) -> list[Path]:
     # Excel keeps "~$name.xlsx" beside an open workbook.
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
@@ -80,13 +89,18 @@ def read_table(path: StrPath, options: TableOptions) -> Table:
         target = places[fold(options.target)]
         if columns[target].kind == "number":
             columns[target] = reader.spell_labels(target, columns[target])
+        features = {
+            key: place for key, place in places.items() if kinds.get(place) == "any" and place != target
+        }
+        left_out |= {key: "it is an id" for key, place in features.items() if is_id(columns[place])}
+        codes = (place for key, place in features.items() if key not in left_out and is_code(columns[place]))
+        columns |= reader.read(dict.fromkeys(codes, "category"), {})
         table = _table(cells, columns.values(), reader.count, left_out)
         _refuse_totals(table)
         for name in options.identifiers:
             if not (present := table.column(name).present()).all():
                 cause = "is blank, and every row needs one. Fill it in or remove the row."
                 raise reader.refuse(places[fold(name)], int(present.argmin()), cause)
-    left_out |= {key: "it is an id" for key, column in table.columns.items() if _is_numeric_id(column)}
     return table
 
 
@@ -173,12 +187,3 @@ def _refuse_totals(table: Table) -> None:
             sums.append(np.isclose(last, np.nansum(above), rtol=1e-4, atol=0))
     if named or (sums and np.mean(sums) >= 0.5):
         raise InputError(f"The last row of {table.source} holds totals, not a record. Remove it.")
-
-
-def _is_numeric_id(column: Column) -> bool:
-    """Named like an id, and a whole number that few rows share. In a sorted file, it gives the label away."""
-    if column.kind != "number" or not _ID_NAME.search(column.name):
-        return False
-    values = column.values[column.present()]
-    distinct = len(np.unique(values))
-    return bool((values % 1 == 0).all()) and distinct > max(20, len(values) / 2)

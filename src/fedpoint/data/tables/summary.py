@@ -16,6 +16,7 @@ from fedpoint.data.tables.table import Column, Kind, Table, number_key
 from fedpoint.errors import InputError
 
 MOST_NUMERIC_CLASSES = 20
+_LEAST_COMMON_SHARE = 0.1
 
 
 class Category(TypedDict):
@@ -76,6 +77,8 @@ def _summarize_column(train: Table, column: Column, people: NDArray[Any] | None)
             pairs = np.unique(values.astype(np.int64) << 32 | people)
             holders = np.unique(pairs >> 32, return_counts=True)[1]
         common = holders >= limits.FEW_ROWS
+        # Where nearly all values are rare, a common one is more likely a frequent visitor than a category.
+        common &= rows[common].sum() >= _LEAST_COMMON_SHARE * len(values)
         subject = f"Column {quoted(column.name)} of {train.source}"
         limits.check(common.sum(), limits.CATEGORIES, subject, "categories", "Name it in --drop or --group.")
         summary["categories"] = _categories(

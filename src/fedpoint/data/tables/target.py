@@ -1,5 +1,7 @@
 """What kind of task a target sets, and its labels or its scale."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 from fedpoint.data.tables import limits
@@ -37,6 +39,20 @@ def describe_target(pooled: ColumnSummary, options: TableOptions) -> tuple[Task,
         raise InputError(f"{subject} does not vary, or no site has {limits.FEW_ROWS} training rows of it.")
     target["mean"], target["scale"] = pooled["mean"], spread(pooled)
     return "regression", target
+
+
+def refuse_other_spellings(parts: Mapping[str, ColumnSummary]) -> None:
+    """Y and N at one site, with yes and no at the others, would pass for four classes."""
+    labels = {site: part.get("categories", {}) for site, part in parts.items()}
+    holders = Counter(key for own in labels.values() for key in own)
+    if len(holders) < 4 or any(len(own) > 2 for own in labels.values()):
+        return
+    for site, own in labels.items():
+        if [holders[key] for key in own] == [1, 1]:
+            raise InputError(
+                f"At {quoted(site)} the target is {listed(label['spelling'] for label in own.values())}, "
+                "which no other site has. Spell the labels alike, or keep them with --task classification."
+            )
 
 
 def _has_classes(pooled: ColumnSummary, options: TableOptions, subject: str) -> bool:
