@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from command_line import refusal, run, run_json
+from PIL import Image
 from visits import saved, visits
 
 import fedpoint as fp
@@ -173,6 +174,35 @@ def test_ctrl_c_prints_the_command_that_continues(quick, monkeypatch):
     assert run(*again).status == 0
     assert next(calls) == 6
     assert_same_model("straight", again[-1])
+
+
+def test_ctrl_c_gives_no_traceback_where_a_library_raises_its_own_error(monkeypatch):
+    def query(*arguments):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise RuntimeError("Query interrupted") from None
+
+    monkeypatch.setattr("fedpoint.data.tables.cells.Cells.fetch", query)
+    assert run(*TABLE) == (130, "", "")
+
+
+def test_a_file_in_the_folder_that_is_not_read_is_named(quick, tmp_path):
+    for name in ("north.csv", "south.txt"):
+        saved(visits(), tmp_path / "sites" / name)
+    printed = run("train", "sites", "--target", "readmitted", "--rounds", 1).out
+    assert ".xlsx: 'south.txt'." in printed
+
+
+def test_images_of_mixed_sizes_can_be_given_one(quick, tmp_path):
+    for number in range(20):
+        (folder := tmp_path / "photos" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8 + number, 8), number).save(folder / f"{number}.png")
+    command = ("train", "photos", "--model", "linear", "--clients", 2, "--split", "iid", "--rounds", 1)
+    assert "--image-size" in refusal(*command)
+    assert fp.load(run_json(*command, "--image-size", 4)["out"]).model.weight.shape == (1, 16)
+    assert "is a table" in refusal(*TABLE, "--image-size", 4)
+    assert "Only image files" in refusal("train", "digits", "--image-size", 4)
 
 
 def test_a_diverged_run_fails(quick):

@@ -42,9 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake is one line on standard error."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), output.interruptible():
             warnings.showwarning = _show_warning
             status = app(words, prog_name="fedpoint", standalone_mode=False, obj=["fedpoint", *words])
+    except KeyboardInterrupt:
+        return output.INTERRUPTED
     except (InputError, NoGuarantee) as error:
         return _fail(str(error))
     except OSError as error:

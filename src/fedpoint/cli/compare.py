@@ -12,7 +12,6 @@ import fedpoint as fp
 from fedpoint.cli import output
 from fedpoint.cli.methods import METHODS, method_name
 from fedpoint.cli.options import DataOptions, Device, Seed, StepOptions, expand, flag, given
-from fedpoint.cli.train import _repeating
 from fedpoint.errors import InputError, check_count, check_number
 
 _FOR_NETWORKS, _FOR_LINEAR_MODELS = "fedavg,fedadam,savic", "fedavg,scaffold,auto,lbfgs"
@@ -100,7 +99,7 @@ def compare(
             )
         comparison.notes = {
             "title": f"Methods compared on {problem.name}",
-            "command": _repeating(output.typed_command(context)),
+            "command": output.repeating(output.typed_command(context)),
         }
         comparison.save(folder, reach)
     table, report = comparison.table(reach), folder / "report.html"

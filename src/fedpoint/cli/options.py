@@ -68,6 +68,7 @@ class DataOptions:
     columns: ColumnOptions = ColumnOptions()
     files: FileOptions = FileOptions()
     test: Annotated[Path | None, _data("DATA", "A table to test on, in place of held-out rows.")] = None
+    image_size: Annotated[int | None, _data("N", "Scale image files and crop them to N by N pixels.")] = None
     clients: Annotated[int | None, _data("N", "How many clients to simulate. Default: 10.")] = None
     split: Annotated[
         str | None,

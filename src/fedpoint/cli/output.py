@@ -2,7 +2,9 @@
 
 import json
 import math
+import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, TextIO
@@ -12,6 +14,8 @@ import typer
 AsJson = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")
 ]
+
+INTERRUPTED = 130
 
 
 def printable(text: object) -> str:
@@ -43,9 +47,41 @@ def working() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """After Ctrl-C, an error is a KeyboardInterrupt: DuckDB and half-done imports raise their own instead."""
+    handler, pressed = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def remember(number: int, frame: Any) -> None:
+        pressed.append(number)
+        handler(number, frame)
+
+    signal.signal(signal.SIGINT, remember)
+    try:
+        yield
+    except Exception:
+        if pressed:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def typed_command(context: typer.Context) -> list[str]:
     """The words of the running command, starting with "fedpoint"."""
     return list(context.obj or ["fedpoint"])
+
+
+def repeating(command: list[str]) -> list[str]:
+    """The command without --out, which would continue the run, not repeat it."""
+    return [
+        word
+        for before, word in zip(["", *command], command, strict=False)
+        if "--out" not in (before, word.partition("=")[0]) and word != "--json"
+    ]
 
 
 def _write(lines: Iterable[object], stream: TextIO) -> None:

@@ -96,6 +96,8 @@ def parse_split(text: str) -> Scheme:
 def _table(options: DataOptions, model_name: str | None, scheme: Scheme | None, seed: int) -> Problem:
     if options.columns.target is None:
         raise InputError(f"{options.data} is a table. Name the column to predict with --target.")
+    if options.image_size is not None:
+        raise InputError(f"--image-size is for images, and {options.data} is a table.")
     model_name = model_name or "linear"
     _check_l2(options, model_name)
     settings = tabular.TableOptions(**given(options.columns), **given(options.files), l2=options.l2)
@@ -131,7 +133,7 @@ def _table(options: DataOptions, model_name: str | None, scheme: Scheme | None, 
 def _data_set(options: DataOptions, model_name: str | None, scheme: Scheme | None, seed: int) -> Problem:
     if misplaced := [*given(options.columns), *given(options.files), *["test"] * bool(options.test)]:
         raise InputError(f"{flag(misplaced[0])} is for tables, and {options.data} is none.")
-    splits = fp.datasets.load(options.data, seed)
+    splits = fp.datasets.load(options.data, seed, size=options.image_size)
     (x, y), (x_test, y_test), classes = splits
     model_name = model_name or ("cnn" if x.ndim == 4 and x.shape[1] == 3 and min(x.shape[2:]) >= 6 else "mlp")
     _check_l2(options, model_name)

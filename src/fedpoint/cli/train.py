@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from fedpoint.cli.problem import Problem
 
 _STOCHASTIC_ROUNDS = 50
-_INTERRUPTED = 130
 
 
 @expand
@@ -85,25 +84,16 @@ def train(
                 checkpoint=folder,
             )
             problem.describe(result)
-            result.notes["command"] = _repeating(command)
+            result.notes["command"] = output.repeating(command)
             result.save(folder)
         except KeyboardInterrupt:
             again = command if out else [*command, "--out", str(folder)]
             output.note(f"Interrupted. To continue: {shlex.join(again)}")
-            raise typer.Exit(_INTERRUPTED) from None
+            raise typer.Exit(output.INTERRUPTED) from None
     fields = _fields(result, problem, METHODS[name], folder)
     output.answer(as_json, fields, [*problem.lines, "", *_outcome(fields)])
     if result.stopped == "diverged":
         raise InputError(f"The run diverged, and {folder} has its last good model. Try a smaller --lr.")
-
-
-def _repeating(command: list[str]) -> list[str]:
-    """Without --out, which would continue the run, not repeat it."""
-    return [
-        word
-        for before, word in zip(["", *command], command, strict=False)
-        if "--out" not in (before, word.partition("=")[0]) and word != "--json"
-    ]
 
 
 def _fields(result: "fp.Result", problem: "Problem", method: str, folder: Path) -> dict[str, Any]:

@@ -34,8 +34,15 @@ _CIFAR_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
 _CIFAR_PICKLE = "data_batch_1"
 
 
-def load(name_or_path: Location, seed: int = 0) -> Splits:
-    """One of `NAMES`, or a path that one of the loaders here reads. `seed` picks a missing test part."""
+def load(name_or_path: Location, seed: int = 0, *, size: int | None = None) -> Splits:
+    """One of `NAMES`, or a path that one of the loaders here reads. `seed` picks a missing test part.
+
+    With `size`, it is a folder or an archive of images, which are scaled as `images` scales them.
+    """
+    if size is not None:
+        if name_or_path in NAMES or Path(name_or_path).suffix.lower() == ".npz":
+            raise InputError(f"Only image files can be given another size, and {name_or_path} holds arrays.")
+        return images(name_or_path, seed, size=size)
     if isinstance(name_or_path, str):
         match name_or_path.lower().replace("-", "").replace("_", ""):
             case "digits":

@@ -38,6 +38,8 @@ _SUFFIXES = tuple(
 _TRAIN = ("train", "training")
 _HELD_OUT = ("test", "testing", "val", "valid", "validation")
 
+_SIZE_OPTION = "as with --image-size 64 or datasets.images(path, size=64)"
+
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
@@ -95,15 +97,13 @@ def _decode(files: Files, names: list[str], size: int | None) -> np.ndarray:
                 raise OSError(f"it is not an image in one of the formats {', '.join(_FORMATS)}") from None
             colored = colored or Image.getmodebase(image.mode) != "L"
             values = len(names) * (3 if colored else 1) * (size**2 if size else image.width * image.height)
-            check_values(
-                f"Images like {name}", values, "Shrink them, as with datasets.images(path, size=64)."
-            )
+            check_values(f"Images like {name}", values, f"Shrink them, {_SIZE_OPTION}.")
             arrays.append(_pixels(image, size))
         if arrays[-1].shape[:2] != arrays[0].shape[:2]:
             first, last = (f"{array.shape[1]} x {array.shape[0]}" for array in (arrays[0], arrays[-1]))
             raise InputError(
                 f"{name} is {last} pixels, but {names[0]} is {first}. Give all images one size, "
-                "as with datasets.images(path, size=64)."
+                f"{_SIZE_OPTION}."
             )
     shape = (len(arrays), 3 if colored else 1, *arrays[0].shape[:2])
     x = np.empty(shape, np.result_type(*{array.dtype for array in arrays}))
