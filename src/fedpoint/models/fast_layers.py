@@ -5,10 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 Replacements = Mapping[Any, Callable[..., Tensor | None]]
 """Functions to use in place of PyTorch's. Each returns None for a case that it leaves alone."""
+
+THIN_ROWS = 16
+_LARGE_WEIGHT = 2**17
+_VIEWS = (Tensor.view, Tensor.view_as)
 
 
 def _conv2d_channels_last(input: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
@@ -18,7 +23,23 @@ def _conv2d_channels_last(input: Tensor, *arguments: Any, **options: Any) -> Ten
     return torch.conv2d(input.to(memory_format=torch.channels_last), *arguments, **options)
 
 
-CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
+def is_thin(rows: int, weight: Tensor) -> bool:
+    """Whether a product of so few rows with this weight, or stack of them, is bound by reading the weight."""
+    return rows <= THIN_ROWS and weight.dtype == torch.float32 and weight.shape[-2:].numel() >= _LARGE_WEIGHT
+
+
+def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """Under autocast, casting the weight of a thin product would cost more than the product."""
+    device = input.device.type
+    if not torch.is_autocast_enabled(device) or not is_thin(input.shape[:-1].numel(), weight):
+        return None
+    with torch.autocast(device, enabled=False):
+        output = functional.linear(input.float(), weight, bias)
+    return output.to(torch.get_autocast_dtype(device))
+
+
+ON_ANY_DEVICE: Replacements = {functional.linear: _thin_linear}
+CHANNELS_LAST: Replacements = {**ON_ANY_DEVICE, torch.conv2d: _conv2d_channels_last}
 """Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
 
 
@@ -34,7 +55,7 @@ class FastLayers(TorchFunctionMode):
 
     @property
     def lost_a_write(self) -> bool:
-        """Whether a view that had to become a copy, or its source, was then changed in place."""
+        """Whether a write went to a copy in place of its tensor, or missed a copy in place of a view."""
         return any(_version(tensor) != version for tensor, version in self._copies)
 
     def __torch_function__(
@@ -50,9 +71,10 @@ class FastLayers(TorchFunctionMode):
         try:
             return function(*args, **kwargs)
         except RuntimeError:
-            # The model's own views count on the layout that its tensors would have had.
-            if function is Tensor.view and self.rearranged:
-                copy = args[0].reshape(*args[1:], **kwargs)
-                self._copies += [(tensor, _version(tensor)) for tensor in (args[0], copy)]
-                return copy
-            raise
+            if not (self.rearranged and args and isinstance(args[0], Tensor)):
+                raise
+        # A view counts on the layout that the tensor would have had, and so do normalizations under vmap.
+        copy = args[0].clone(memory_format=torch.contiguous_format)
+        watched = (args[0], copy) if function in _VIEWS else (copy,)
+        self._copies += [(tensor, _version(tensor)) for tensor in watched]
+        return function(copy, *args[1:], **kwargs)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from fedpoint.models import rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
-from fedpoint.models.fast_layers import CHANNELS_LAST, FastLayers, Replacements
+from fedpoint.models.fast_layers import CHANNELS_LAST, ON_ANY_DEVICE, FastLayers, Replacements, is_thin
 from fedpoint.models.layout import Layout
 from fedpoint.models.survey import first_line
 
@@ -20,9 +20,10 @@ Arguments: TypeAlias = tuple[Any, ...]
 """The seed, parameters, buffers, leaves and perhaps row weights, as `loss_and_gradients` takes them."""
 
 _TRACED_WIDTHS = (2, 3)
+_BAND = 8
 
 
-def deposit(targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool) -> None:
+def deposit(targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool, kernels: bool = False) -> None:
     """Add each gradient to its target, or overwrite the target. A product is never stored on its own."""
     plain_targets, plain = [], []
     for target, piece in zip(targets, pieces, strict=True):
@@ -30,21 +31,20 @@ def deposit(targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool) -> No
             plain_targets.append(target)
             plain.append(piece)
         else:
-            _multiply_into(target, piece[0], piece[1], add)
+            _multiply_into(target, piece[0], piece[1], add, kernels)
     if plain:
         (torch._foreach_add_ if add else torch._foreach_copy_)(plain_targets, plain)
 
 
-def _multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
-    if (
-        target.ndim == 2
-        and target.is_cpu
-        and target.numel() > 2**18
-        and right.shape[0] <= 16
-        and not target.shape[0] % 8
-    ):
-        # A thin product into a target beyond the cache is twice as fast in bands of rows.
-        target, left = target.unflatten(0, (-1, 8)), left.unflatten(0, (-1, 8))
+def _multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool, kernels: bool) -> None:
+    thin = is_thin(left.shape[-1], target)
+    if thin and kernels and target.ndim == 3:
+        from fedpoint.models.kernels import products
+
+        return products.multiply_into(target, left, right, add)
+    if thin and target.is_cpu and target.ndim == 2 and target.shape[0] % _BAND == 0:
+        # Into a target beyond the cache, this is twice as fast in bands of rows.
+        target, left = target.unflatten(0, (-1, _BAND)), left.unflatten(0, (-1, _BAND))
         right = right.expand(target.shape[0], -1, -1)
     (target.addmm_ if target.ndim == 2 else target.baddbmm_)(left, right, beta=int(add))
 
@@ -71,14 +71,17 @@ class TracedGradient:
             try:
                 from fedpoint.models.kernels import layers
 
-                traces = [_trace(function, one, layers.REPLACEMENTS, layers.fuse_relus) for one in examples]
+                traces = [
+                    _trace(function, one, layers.REPLACEMENTS, layers.fuse_relus, layers.use_thin_products)
+                    for one in examples
+                ]
                 self.kernels = any(
                     getattr(n.target, "namespace", "") == "fedpoint" for n in traces[0].graph.nodes
                 )
                 return traces
             except Exception as error:
                 self.failure = f"no Triton kernels ({first_line(error)})"
-        return [_trace(function, example, {}) for example in examples]
+        return [_trace(function, example, ON_ANY_DEVICE) for example in examples]
 
     def __call__(self, *arguments: Any) -> Sequence[Piece]:
         return _call(self._forward, *arguments)

@@ -15,6 +15,8 @@ _STEP_THAT_FILLS_A_GPU = 2**26
 """Bytes of activations."""
 _CONVOLUTION_THAT_FILLS_A_CORE = 2**18
 _MOST_SEQUENTIAL_LANES = 16
+_MOST_STACKED_LANES = 2**16 - 1
+"""The longest that a CUDA grid can be on its last axes."""
 _MOST_STREAMS = 4
 
 # A rough model of a round's time. It only decides when a job has run long enough to pay for a compiler.
@@ -108,7 +110,7 @@ def choose_plan(
 
     # Sequential lanes are computed one at a time, and share only the bookkeeping and the update rule.
     row_bytes = survey.row_bytes * (3 if on_gpu else 1) if stacked else 0
-    most = 1 if not uniform else chunk or (NEVER if stacked else _MOST_SEQUENTIAL_LANES)
+    most = 1 if not uniform else chunk or (_MOST_STACKED_LANES if stacked else _MOST_SEQUENTIAL_LANES)
     calls = sizes.steps * (
         math.ceil(sizes.lanes * (lane_bytes + activations) / budget) if stacked else sizes.lanes
     )

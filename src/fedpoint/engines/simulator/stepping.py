@@ -133,8 +133,9 @@ class Stepper:
             parameters = space.views("models", which) if y is None else space.layout.views(y[index])
             arguments = self._seeds[index], parameters, space.views("buffers", which), *batch
             with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
-                loss, *pieces = self._program(which, arguments, y is None)(*arguments)
-                deposit(parameters if descend else space.views("gradients", which), pieces, add=descend)
+                program, kernels = self._program(which, arguments, y is None)
+                loss, *pieces = program(*arguments)
+                deposit(parameters if descend else space.views("gradients", which), pieces, descend, kernels)
             losses.append(loss)
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)
@@ -142,7 +143,8 @@ class Stepper:
 
     def _program(
         self, which: Which, arguments: tuple[Any, ...], in_workspace: bool
-    ) -> Callable[..., Sequence[Piece]]:
+    ) -> tuple[Callable[..., Sequence[Piece]], bool]:
+        """What gives these lanes' loss and gradients, and whether it runs Triton kernels."""
         single = isinstance(which, int)
         function = self.objective if single else self.stacked
         leaves = arguments[3]
@@ -153,8 +155,10 @@ class Stepper:
                 self._traces[key] = self._trace(function, arguments)
             if (trace := self._traces[key]) is not None:
                 lanes = 1 if single else leaves[0].shape[0]
-                return trace.compiled_call if self._compiling and self.plan.compiles(lanes) else trace
-        return partial(derivatives.loss_and_gradients, function)
+                return trace.compiled_call if self._compiling and self.plan.compiles(
+                    lanes
+                ) else trace, trace.kernels
+        return partial(derivatives.loss_and_gradients, function), False
 
     def _trace(self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
         try:
