@@ -45,12 +45,16 @@ def round_key(seed: int, purpose: str, round: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def keys(seed: int, purpose: str, trial: Indices | int, round: int, client: Indices | int) -> Keys:
-    """One key for each pair of `trial` and `client`, which broadcast to at least one axis."""
+def keys(seed: int, purpose: str, trial: Indices | int, round: int | range, client: Indices | int) -> Keys:
+    """One key for each pair of `trial` and `client`, which broadcast to at least one axis.
+
+    A range of rounds adds a first axis.
+    """
     pair = (np.array(trial, np.int64, ndmin=1) << 32) + client
     pair *= _INCREMENT
-    pair += round_key(seed, purpose, round)
-    return _scramble(pair)
+    if isinstance(round, range):
+        return _scramble(np.add.outer([round_key(seed, purpose, one) for one in round], pair))
+    return _scramble(pair + round_key(seed, purpose, round))
 
 
 def words(keys: Keys, count: int) -> Keys:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,6 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from fedpoint import streams
 from fedpoint.errors import InputError, check_count
 from fedpoint.streams import Indices
+
+_DRAWS_AT_ONCE = 2**14
+_ROUNDS_AT_ONCE = 16
 
 Queue = dict[str, NDArray[Any]]
 
@@ -117,8 +121,22 @@ class Bernoulli(Participation):
         return np.full(population, self.p)
 
     def draw(self, seed: int, trials: Indices, round: int, population: int, queue: Queue) -> Arrivals:
-        keys = streams.keys(seed, "cohort", trials, round, np.arange(population)[:, None])
-        return _from_mask(streams.fractions(keys) < np.asarray(self.p).reshape(-1, 1))
+        ahead = min(max(1, _DRAWS_AT_ONCE // (population * len(trials))), _ROUNDS_AT_ONCE)
+        first, place = round - round % ahead, round % ahead
+        return _from_mask(
+            _attendance(self, seed, trials.tobytes(), range(first, first + ahead), population)[place]
+        )
+
+
+@lru_cache(maxsize=1)
+def _attendance(
+    rule: Bernoulli, seed: int, trials: bytes, rounds: range, population: int
+) -> NDArray[np.bool_]:
+    """`[rounds, clients, trials]`. Drawing a small round on its own would be nearly all overhead."""
+    keys = streams.keys(
+        seed, "cohort", np.frombuffer(trials, np.int64), rounds, np.arange(population)[:, None]
+    )
+    return streams.fractions(keys) < np.asarray(rule.p).reshape(-1, 1)
 
 
 @dataclass(frozen=True, eq=False)

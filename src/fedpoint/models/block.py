@@ -58,7 +58,9 @@ class Block:
     @cached_property
     def signed(self) -> tuple[Tensor, Tensor, Tensor]:
         """For labels of -1 and 1: each design row times its label, as a column of `[G, P, R]`; the same
-        times its weight; and minus the sum of those, `[G, P, 1]`."""
-        columns = (self.design() * self.encoded[..., None]).mT.contiguous()
-        weighted = columns * self.weights[:, None]
-        return columns, weighted, -weighted.sum(2, keepdim=True)
+        times its weight, as a row; and minus the sum of those, `[G, 1, P]`."""
+        rows = self.design() * self.encoded[..., None]
+        weighted = rows * self.weights[..., None]
+        # A product's width must fill whole vector registers, or it takes twice as long.
+        widened = torch.nn.functional.pad(weighted, (0, -rows.shape[2] % 4))
+        return rows.mT.contiguous(), widened, -weighted.sum(1, keepdim=True)

@@ -217,9 +217,14 @@ class Logistic(ConvexModel):
             chances = torch.bmm(z, columns).sigmoid_()
             product = chances.prod(2)
             # Outside this range the product has underflowed, or the loss is lost in its rounding.
-            if torch.equal(product, product.clamp(1e-300, 0.9)):
-                value = product.log_().mul_(-1 / chances.shape[2]).add_((z * z).sum(2), alpha=self.l2 / 2)
-                return value, (z * self.l2).add_(torch.baddbmm(offset, weighted, chances.mT).mT)
+            least, most = product.aminmax()
+            if least.item() > 1e-300 and most.item() < 0.9:
+                lengths = torch.linalg.vector_norm(z, dim=2)
+                value = (
+                    product.log_().mul_(-1 / chances.shape[2]).addcmul_(lengths, lengths, value=self.l2 / 2)
+                )
+                pulls = torch.bmm(chances, weighted).narrow(2, 0, z.shape[2])
+                return value, torch.add(offset, z, alpha=self.l2).add_(pulls)
         return super().value_and_gradient(z, block)
 
     def _losses_and_slopes(self, outputs: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:

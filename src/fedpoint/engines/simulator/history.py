@@ -19,13 +19,15 @@ ROUND_COLUMNS = ("train_loss", *COUNTS, "seconds")
 class Record:
     """One round of a simulation, counted from 1."""
 
-    def __init__(self, round: int, columns: Sequence[str], values: NDArray[np.float64]) -> None:
-        self.round, self._columns, self._values = round, columns, values
+    def __init__(
+        self, round: int, columns: Sequence[str], values: NDArray[np.float64], running: NDArray[np.bool_]
+    ) -> None:
+        self.round, self._columns, self._values, self._running = round, columns, values, running
 
     @cached_property
     def metrics(self) -> dict[str, float]:
         """The history's columns, averaged over the trials that have a value. NaN where none has."""
-        known = ~np.isnan(self._values)
+        known = ~np.isnan(self._values) & self._running
         with np.errstate(invalid="ignore", over="ignore"):
             means = np.where(known, self._values, 0).sum(1) / known.sum(1)
         return dict(zip(self._columns, means.tolist(), strict=True))
@@ -37,30 +39,29 @@ class Record:
 
 class History:
     def __init__(self, columns: Sequence[str], trials: int) -> None:
-        self.columns, self.rounds = list(columns), -1
+        self.columns, self.rounds, self._blank = list(columns), -1, np.full((len(columns), trials), np.nan)
         self._place = {name: place for place, name in enumerate(columns)}
-        self._values = np.full((16, len(columns), trials), np.nan)
+        self._rows: list[NDArray[np.float64]] = []
         self.drops: list[tuple[int, int, int]] = []
 
     def append(self, values: Mapping[str, Any]) -> None:
         self.rounds += 1
-        if self.rounds == len(self._values):
-            self._values = np.concatenate([self._values, np.full_like(self._values, np.nan)])
-        self._fill(self._values[self.rounds], values)
+        self._rows.append(self._filled(self._blank, values))
 
-    def _fill(self, row: NDArray[np.float64], values: Mapping[str, Any]) -> None:
+    def _filled(self, row: NDArray[np.float64], values: Mapping[str, Any]) -> NDArray[np.float64]:
+        row = row.copy()
         for name, value in values.items():
             row[self._place[name]] = value
+        return row
 
     def record(self, running: NDArray[np.bool_], late: Mapping[str, Any]) -> Record:
         """The latest round, with `late` values that are not stored."""
-        row = self._values[self.rounds].copy()
-        self._fill(row, late)
-        return Record(self.rounds, self.columns, row if running.all() else row[:, running])
+        row = self._filled(self._rows[-1], late) if late else self._rows[-1]
+        return Record(self.rounds, self.columns, row, running)
 
     def frame(self, last_rounds: Indices, late: Mapping[str, Any]) -> pd.DataFrame:
         """A row per trial and round, up to each trial's last, which also gets the `late` values."""
-        values = self._values[: self.rounds + 1].transpose(1, 2, 0).copy()
+        values = np.array(self._rows).transpose(1, 2, 0)
         for name, value in late.items():
             values[self._place[name], np.arange(len(last_rounds)), last_rounds] = value
         kept = np.arange(self.rounds + 1) <= last_rounds[:, None]
@@ -73,10 +74,10 @@ class History:
         return np.array(self.drops, np.int64).reshape(-1, 3)
 
     def state_dict(self) -> State:
-        values = torch.from_numpy(self._values[: self.rounds + 1])
+        values = torch.from_numpy(np.array(self._rows))
         return {"history.values": values, "history.drops": torch.from_numpy(self.drop_table())}
 
     def load_state_dict(self, state: State) -> None:
-        self._values = state["history.values"].numpy().copy()
-        self.rounds = len(self._values) - 1
+        self._rows = list(state["history.values"].numpy().copy())
+        self.rounds = len(self._rows) - 1
         self.drops = [tuple(drop) for drop in state["history.drops"].tolist()]

@@ -269,7 +269,13 @@ class Simulation(Options):
             settings=copy.deepcopy(self._keeper.identity.settings) | {"rounds": describe(self.rounds)},
             drops=pd.DataFrame(self._history.drop_table(), columns=["trial", "round", "client"]),
             certificates=self._certifier.certificates(server["x"]).tolist() if self._certifier else None,
-            prove=proof(self._assembly, self._reference, self.method, self._start, max(self.rounds, rounds)),
+            prove=proof(
+                self._assembly,
+                self._reference,
+                self.method,
+                self._start,
+                rounds if self._finished else self.rounds,
+            ),
         )
         return result if self._keeper.run_id is None else replace(result, run_id=self._keeper.run_id)
 
