@@ -2,8 +2,6 @@ from . import flower as flower
 from . import methods as methods
 from . import operators as operators
 from . import tabular as tabular
-from .data import datasets as datasets
-from .theory import bounds as bounds
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .conditions.compression import Quantize as Quantize
@@ -18,6 +16,7 @@ from .conditions.participation import Bernoulli as Bernoulli
 from .conditions.participation import Buffered as Buffered
 from .conditions.participation import Cohort as Cohort
 from .conditions.participation import Trace as Trace
+from .data import datasets as datasets
 from .data.partition import IID as IID
 from .data.partition import Dirichlet as Dirichlet
 from .data.partition import MainClass as MainClass
@@ -56,9 +55,10 @@ from .models.reference import MLP as MLP
 from .models.reference import ResNet18 as ResNet18
 from .results.folder import load as load
 from .results.result import Result as Result
+from .theory import bounds as bounds
 from .theory.planning import plan as plan
 from .theory.subweibull import SubWeibull as SubWeibull
 
 __version__: str
-from .theory.step_search import Unreachable as Unreachable
 from .diagnostics import gradient_noise as gradient_noise
+from .theory.step_search import Unreachable as Unreachable

@@ -204,6 +204,8 @@ def read_clients(clients: Any, target: Target, label: str = "Client {}") -> Clie
             "clients must be a list with one entry per client, such as [(x, y), ...]. "
             "fp.partition makes one from a single data set."
         )
+    if (pool := _pool_of_pairs(clients, target, label)) is not None:
+        return pool
     sources = [_open(entry, label, client) for client, entry in enumerate(clients)]
     sizes = np.array([source.size if isinstance(source, _Rows) else len(source) for source in sources])
     if not sizes.any():
@@ -221,6 +223,19 @@ def read_clients(clients: Any, target: Target, label: str = "Client {}") -> Clie
         return Streamed(sources, sizes, target, label)
     leaves = [torch.cat([leaf.to(column[0].device) for leaf in column]) for column in columns]
     return Pool(leaves, sizes, structure, target, label)
+
+
+def _pool_of_pairs(clients: Sequence[Any], target: Target, label: str) -> Pool | None:
+    """The usual case, `(x, y)` tensors with nothing wrong, read by column: quick for a million clients."""
+    if not all(type(entry) is tuple and len(entry) == 2 for entry in clients):
+        return None
+    columns = [[entry[place] for entry in clients] for place in range(2)]
+    try:
+        sizes, others = (np.array([Tensor.size(leaf, 0) for leaf in column]) for column in columns)
+        leaves = [trees.as_tensor(torch.cat(column), "") for column in columns]
+    except (TypeError, IndexError, RuntimeError, InputError):
+        return None
+    return Pool(leaves, sizes, trees.PAIR, target, label) if sizes.all() and (sizes == others).all() else None
 
 
 def _open(entry: Any, label: str, client: int) -> Any:
