@@ -76,8 +76,8 @@ def resnet(images: Images) -> Job:
 
 WORKLOADS = {
     "convex": Workload(convex, "cpu", {"fedpoint": 1000, "numpy": 1000, "tvopt": 20}),
-    "tabular": Workload(tabular, "cpu", {"fedpoint": 60_000, "plain": 50, "pfl": 50, "fedjax": 50}),
-    "mlp": Workload(mlp, "cpu", {"fedpoint": 4000, "plain": 50, "pfl": 50, "fedjax": 50}),
+    "tabular": Workload(tabular, "cpu", {"fedpoint": 5000, "plain": 50, "pfl": 50, "fedjax": 50}),
+    "mlp": Workload(mlp, "cpu", {"fedpoint": 1000, "plain": 50, "pfl": 50, "fedjax": 50}),
     "cnn": Workload(cnn, "cpu", {"fedpoint": 30, "fedpoint-bf16": 30, "plain": 8, "pfl": 8}),
     "cifar-cnn": Workload(
         cifar_cnn, "cuda", {"fedpoint": 1500, "fedpoint-bf16": 1500, "plain": 12, "pfl": 12}

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 Replacements = Mapping[Any, Callable[..., Tensor | None]]
@@ -28,18 +27,7 @@ def is_thin(rows: int, weight: Tensor) -> bool:
     return rows <= THIN_ROWS and weight.dtype == torch.float32 and weight.shape[-2:].numel() >= _LARGE_WEIGHT
 
 
-def _thin_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """Under autocast, casting the weight of a thin product would cost more than the product."""
-    device = input.device.type
-    if not torch.is_autocast_enabled(device) or not is_thin(input.shape[:-1].numel(), weight):
-        return None
-    with torch.autocast(device, enabled=False):
-        output = functional.linear(input.float(), weight, bias)
-    return output.to(torch.get_autocast_dtype(device))
-
-
-ON_ANY_DEVICE: Replacements = {functional.linear: _thin_linear}
-CHANNELS_LAST: Replacements = {**ON_ANY_DEVICE, torch.conv2d: _conv2d_channels_last}
+CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
 """Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from fedpoint.models import rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
-from fedpoint.models.fast_layers import CHANNELS_LAST, ON_ANY_DEVICE, FastLayers, Replacements, is_thin
+from fedpoint.models.fast_layers import CHANNELS_LAST, FastLayers, Replacements, is_thin
 from fedpoint.models.layout import Layout
 from fedpoint.models.survey import first_line
 
@@ -81,7 +81,7 @@ class TracedGradient:
                 return traces
             except Exception as error:
                 self.failure = f"no Triton kernels ({first_line(error)})"
-        return [_trace(function, example, ON_ANY_DEVICE) for example in examples]
+        return [_trace(function, example, {}) for example in examples]
 
     def __call__(self, *arguments: Any) -> Sequence[Piece]:
         return _call(self._forward, *arguments)

@@ -41,6 +41,8 @@ class Assembly:
         self.closed_form = has_closed_form(model) and options.loss is None and options.objective is None
         if isinstance(model, ConvexModel) and options.precision is not None:
             raise InputError("The convex models work in their own precision. Leave precision out.")
+        if options.precision is not None and self.target.dtype == torch.float64:
+            raise InputError("precision='bf16' does nothing to a float64 model. Pass model.float().")
         self.classes: int | None = None
         self.drift: Callable[[int], Any] | None = clients if callable(clients) else None
         with seeded(self._key(0) if self.drift else 0, self.device):

@@ -14,6 +14,7 @@ _SHARE_OF_GPU = 1 / 8
 _STEP_THAT_FILLS_A_GPU = 2**26
 """Bytes of activations."""
 _CONVOLUTION_THAT_FILLS_A_CORE = 2**18
+_FEWEST_WORTH_STACKING = 4
 _MOST_SEQUENTIAL_LANES = 16
 _MOST_STACKED_LANES = 2**16 - 1
 """The longest that a CUDA grid can be on its last axes."""
@@ -95,7 +96,7 @@ def choose_plan(
     if obstacle is not None and mode == "stacked":
         raise InputError(f"mode='stacked' cannot work, since {obstacle}. Leave mode out.")
     too_large = (
-        2 * (lane_bytes + activations) > budget
+        _FEWEST_WORTH_STACKING * (lane_bytes + activations) > budget
         or (on_gpu and activations > _STEP_THAT_FILLS_A_GPU)
         or (not on_gpu and survey.convolutions and activations > _CONVOLUTION_THAT_FILLS_A_CORE)
     )
@@ -118,7 +119,8 @@ def choose_plan(
     seconds = calls * _SECONDS_PER_CALL + traffic / _BYTES_PER_SECOND[device.type if on_gpu else "cpu"]
     kernels = on_gpu and stacked and survey.convolutions
     trace_from = int((_SECONDS_BEFORE_KERNELS if kernels else _SECONDS_BEFORE_TRACING) / seconds)
-    compile_from = int(_SECONDS_BEFORE_COMPILING / seconds)
+    # A chunk that fits a CPU's cache gains nothing from fused kernels.
+    compile_from = NEVER if stacked and not on_gpu else int(_SECONDS_BEFORE_COMPILING / seconds)
     if compile:
         trace_from = compile_from = 0
     traceable = survey.traceable and uniform

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from fedpoint.models.fast_layers import ON_ANY_DEVICE, is_thin
+from fedpoint.models.fast_layers import is_thin
 from fedpoint.models.kernels.convolution import convolve
 from fedpoint.models.kernels.pooling import pool
 from fedpoint.models.kernels.products import thin_product
@@ -103,7 +103,21 @@ def max_pool2d(
     return _Pooling.apply(input, taps)
 
 
-REPLACEMENTS: dict[Any, Any] = {**ON_ANY_DEVICE, torch.conv2d: conv2d, functional.max_pool2d: max_pool2d}
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """Under autocast, casting the weight of a thin product would cost more than the product."""
+    device = input.device.type
+    if not torch.is_autocast_enabled(device) or not is_thin(input.shape[:-1].numel(), weight):
+        return None
+    with torch.autocast(device, enabled=False):
+        output = functional.linear(input.float(), weight, bias)
+    return output.to(torch.get_autocast_dtype(device))
+
+
+REPLACEMENTS: dict[Any, Any] = {
+    functional.linear: linear,
+    torch.conv2d: conv2d,
+    functional.max_pool2d: max_pool2d,
+}
 
 
 def use_thin_products(graph: fx.Graph) -> None:
