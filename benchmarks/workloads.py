@@ -17,7 +17,7 @@ class Workload(NamedTuple):
     build: Callable[[Images], Job]
     device: str
     rounds: dict[str, int]
-    """The contenders and their rounds. fedpoint needs many, since only a long job is compiled."""
+    """The contenders and their rounds. Slow ones run fewer, since their rounds all take the same time."""
     band: Band = Band()
 
     def job(self, images: Images, **settings: Any) -> Job:

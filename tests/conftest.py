@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ os.environ["MPLBACKEND"] = "Agg"
 # Tests run side by side, a process to a core.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# A job started in the background ignores Ctrl-C, and would pass that on to the tests of it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
