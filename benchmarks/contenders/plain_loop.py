@@ -86,7 +86,8 @@ def run(job: Job, rounds: int) -> Outcome:
                     start = held[client] = earlier + downlink.send(start - earlier)
                 network.write(start, buffers)
                 rule.train(client, shares[client], clients.batches(client))
-                update = network.read().sub_(start)
+                # With a downlink the clients' models are averaged, and not just their moves.
+                update = network.read().sub_(models[round - staleness])
                 if job.noise:
                     update += draw_noise(job.noise, update)
                 average.add(uplink.send(update, client), shares[client] / (1 + staleness) ** 0.5)
