@@ -71,11 +71,16 @@ def test_accumulation_and_a_grad_scaler_change_nothing():
 
 @pytest.mark.parametrize("statistic", ["accumulated", "fresh-squares"])
 @pytest.mark.parametrize("backward", [True, False])
-def test_a_closure_alone_can_drive_the_steps(statistic, backward):
+@pytest.mark.parametrize("leftover", [None, "kept", "zeroed"])
+def test_a_closure_alone_can_drive_the_steps(statistic, backward, leftover):
     plain, driven = network(norm=True), network(norm=True)
     method = fp.SAVIC(lr=0.01, local_steps=2, statistic=statistic)
     train(plain, fp.LocalOptimizer(plain, method), DATA, 5)
+    for parameter in driven.parameters():
+        parameter.grad = leftover and torch.ones_like(parameter)
     opt = fp.LocalOptimizer(driven, method)
+    if leftover == "zeroed":
+        opt.zero_grad(set_to_none=False)
 
     def closure():
         opt.zero_grad()
@@ -87,6 +92,19 @@ def test_a_closure_alone_can_drive_the_steps(statistic, backward):
     losses = [opt.step(closure).item() for _ in range(5)]
     assert losses[0] == loss_of(network(norm=True)).item() > losses[-1]
     assert_same(plain, driven)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_weights_loaded_after_finish_are_not_amplified_as_an_update(steps):
+    model, best = network(), network()
+    nn.init.ones_(best[0].weight)
+    opt = fp.LocalOptimizer(model, fp.DiLoCo(lr=0.0, local_steps=2))
+    train(model, opt, DATA, 2)
+    opt.finish()
+    model.load_state_dict(best.state_dict())
+    train(model, opt, DATA, steps)
+    opt.finish()
+    assert_same(model, best, 0)
 
 
 def test_hessian_products_pass_through_attention_and_leave_no_graph():
@@ -195,6 +213,7 @@ def state_of(method):
         (lambda: step_with(fp.SAVIC(statistic="fresh-mean")), r"step\(closure\)"),
         (lambda: step_with(fp.SAVIC(scaling="oasis"), lambda loss: (loss.backward(), loss)[1]), "backward"),
         (lambda: step_with(ADAMW, prepare=lambda model, opt: model.requires_grad_()), "unfrozen"),
+        (lambda: step_with(ADAMW, prepare=lambda model, opt: model[0].requires_grad_(False)), "was frozen"),
         (
             lambda: step_with(
                 fp.FedAvg(lr=lambda round: 0.1),

@@ -28,12 +28,21 @@ class Loop:
         self.flat, self.buffers = flat, buffers
         self._recurrent = any(isinstance(part, nn.RNNBase) for part in model.modules())
         self._closure_does_backward = False
+        self._leftovers = [(p, p.grad, p.grad._version) for p in flat.parameters if p.grad is not None]
         self.offer(None, None)
 
     def offer(self, closure: Closure | None, scale: Tensor | None) -> None:
         """`scale` is a GradScaler's factor on the gradients."""
         self.closure, self._scale, self.loss = closure, scale, None
         self._pieces: Sequence[Tensor | None] | None = None
+
+    def _drop_leftovers(self) -> None:
+        """Gradients from before construction would pass for a backward pass, and silence the closure."""
+        if self.closure is not None:
+            for parameter, grad, version in self._leftovers:
+                if parameter.grad is grad and (grad._version == version or not grad.any()):
+                    parameter.grad = None
+        self._leftovers = []
 
     def _grads(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self.flat.parameters]
@@ -54,6 +63,7 @@ class Loop:
     def own_gradient(self) -> Tensor:
         """The step's gradient. If no backward pass came before the step, the closure gives it."""
         if self._pieces is None:
+            self._drop_leftovers()
             self._pieces = self._grads()
             if self.closure is not None and (self._closure_does_backward or _all_none(self._pieces)):
                 with torch.enable_grad():

@@ -63,7 +63,7 @@ class LocalOptimizer(torch.optim.Optimizer):
         chosen = [parameter for one in self.param_groups for parameter in one["params"]]
         if not set(map(id, chosen)) <= set(map(id, model.parameters())):
             raise InputError("params holds a tensor that is not a parameter of the model. Register it there.")
-        self._frozen = [parameter for parameter in chosen if not parameter.requires_grad]
+        self._trains = [(parameter, parameter.requires_grad) for parameter in chosen]
         flat = FlatParameters(model, chosen)
         team = find_team(flat.y.device, group, timeout)
         self.identity = {"model": describe_tensors(model, chosen), "ranks": team.size}
@@ -121,8 +121,10 @@ class LocalOptimizer(torch.optim.Optimizer):
             rounds.loop.offer(None, None)
 
     def _begin_round(self) -> None:
-        if any(parameter.requires_grad for parameter in self._frozen):
-            raise InputError("A parameter was unfrozen. Call finish(), and make a new LocalOptimizer.")
+        if any(parameter.requires_grad != trains for parameter, trains in self._trains):
+            raise InputError(
+                "A parameter was frozen or unfrozen. Call finish(), and make a new LocalOptimizer."
+            )
         for group in self.param_groups:
             if group["scheduled"]:
                 if "initial_lr" in group:

@@ -35,7 +35,7 @@ class Meeting(NamedTuple):
     begun: bool
     """Whether any rank has begun the round."""
     new_start: bool
-    """Whether any rank's weights changed between construction and its first step."""
+    """Whether any rank's weights changed between construction or `finish` and its next step."""
     moved: list[str]
     """The buffers that have changed on any rank."""
 
@@ -51,7 +51,7 @@ class Rounds:
         """The round's calls of `step`, and those that were not skipped."""
         self.prepared = 0
         """How many of the exchanges before the round's steps are done."""
-        self.new_start = False
+        self.new_start = self._paused = False
         self.work: Work | None = None
         self.dropped: list[tuple[int, int]] = []
         self.diverged = False
@@ -73,10 +73,15 @@ class Rounds:
         *self._preludes, self._training = self.method.exchanges(self.server, self.round)
 
     def _notice_new_start(self) -> None:
-        """Weights loaded after construction are a start, not an update for the server's step to amplify."""
-        if self.round == self.steps == 0 and not torch.equal(self.flat.y, self.server["x"]):
-            self._start()
+        """Weights loaded after construction or `finish` are a start, not an update to be amplified."""
+        first = self.round == self.steps == 0
+        if (first or self._paused) and not torch.equal(self.flat.y, self.server["x"]):
+            if first:
+                self._start()
+            else:
+                self.server["x"] = self.flat.y.clone()
             self.new_start = True
+        self._paused = False
 
     def _begin(self) -> Work:
         state = {name: entry.clone() for name, entry in self.client.items()}
@@ -121,6 +126,7 @@ class Rounds:
             else:
                 self.buffers.settle(meeting.moved, {})
                 self.flat.move_to(self.server["x"])
+                self._paused = True
                 return
 
     @property
@@ -231,6 +237,7 @@ class Rounds:
         vars(self).update({name: state[name] for name in _COUNTS})
         self.dropped, self.wire.bytes_up = [(r, rank) for r, rank in state["dropped"]], state["bytes_up"]
         self.flat.move_to(state["y"])
+        self._paused = False
         self._plan()
         self.work = self._begin() if self.taken else None
         for name, entry in state["work"].items():
