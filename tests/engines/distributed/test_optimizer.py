@@ -107,6 +107,15 @@ def test_weights_loaded_after_finish_are_not_amplified_as_an_update(steps):
     assert_same(model, best, 0)
 
 
+def test_a_buffer_that_starts_infinite_takes_its_first_value():
+    model = network()
+    model.register_buffer("least", torch.tensor([torch.inf, torch.inf], dtype=torch.float64))
+    opt = fp.LocalOptimizer(model, ADAMW)
+    model.least[0] = -2.5
+    train(model, opt, DATA, 3)
+    assert opt.rounds == 1 and model.least.tolist() == [-2.5, torch.inf]
+
+
 def test_hessian_products_pass_through_attention_and_leave_no_graph():
     model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
     opt = fp.LocalOptimizer(model, fp.SAVIC(lr=1e-3, scaling="oasis", scope="local", local_steps=4))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
-from fedpoint.models.layout import Layout, buffer_change, buffer_layouts, trainable_layout
+from fedpoint.models.layout import Layout, buffer_change, buffer_layouts, changed_buffers, trainable_layout
 
 _GPU_ALIGNMENT = 16
 
@@ -149,7 +149,7 @@ class Buffers:
         """Adopt the ranks' mean reply, or with an empty one go back to the last agreed values."""
         for kind, (layout, old) in self._flat(self.agreed, names).items():
             if kind in mean:
-                new = old + mean[kind] if kind == "buffers" else mean[kind]
+                new = changed_buffers(old, mean[kind]) if kind == "buffers" else mean[kind]
                 for name, view in zip(layout.names, layout.views(new[0]), strict=True):
                     self.agreed[name] = view.to(self.agreed[name], copy=True)
         self.put({name: self.agreed[name] for name in names})
