@@ -86,6 +86,18 @@ def test_workers_listen_on_loopback_and_end_with_the_loop(tmp_path):
     assert_as_alone(digest(simulation(checkpoint=tmp_path, **changes).run()), **changes)
 
 
+def test_ctrl_c_while_the_bar_is_drawn_ends_the_workers_and_frees_the_folder(tmp_path, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("rich.progress.Progress.update", interrupt)
+    before = set(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt) as kept:  # As a notebook keeps its last traceback.
+        simulation(workers=2, checkpoint=tmp_path, progress=True).run()
+    assert kept.traceback and set(psutil.Process().children()) == before
+    assert simulation(checkpoint=tmp_path).result().rounds == 1
+
+
 LOADED_BY_PATH = """
 import os
 

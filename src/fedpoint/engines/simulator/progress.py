@@ -1,7 +1,8 @@
 """The progress bar."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -11,7 +12,9 @@ from fedpoint.engines.simulator.history import Record
 _SHOWN = ("train_loss", "test_accuracy", "distance")
 
 
-def with_progress(records: Iterator[Record], done: int, rounds: int, wanted: bool | None) -> Iterator[Record]:
+def with_progress(
+    records: Generator[Record, None, None], done: int, rounds: int, wanted: bool | None
+) -> Iterator[Record]:
     """The same records, under a bar on standard error: by default only in a terminal or a notebook."""
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter if wanted is None else wanted):
@@ -25,9 +28,9 @@ def with_progress(records: Iterator[Record], done: int, rounds: int, wanted: boo
         TextColumn("{task.description}"),
     )
     latest: dict[str, float] = {}
-    with Progress(
-        *columns, console=console, redirect_stdout=console.is_terminal and Console().is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, redirect_stdout=console.is_terminal and Console().is_terminal)
+    # A notebook keeps the traceback of a Ctrl-C, and with it this frame, the workers and the folder's lock.
+    with bar, closing(records):
         task = bar.add_task("", total=rounds, completed=done)
         for record in records:
             latest |= {

@@ -4,7 +4,7 @@ import atexit
 import copy
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec
@@ -125,7 +125,7 @@ class Simulation(Options):
     def _finished(self) -> bool:
         return self._history.rounds >= self.rounds or not self._federation.running.any()
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Generator[Record, None, None]:
         self._keeper.open(self.load_state_dict)
         with ExitStack() as stack:
             stack.callback(self._keeper.close)
