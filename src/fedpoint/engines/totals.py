@@ -49,12 +49,12 @@ class Totals:
             )
             sums = self._sum(reply, trial, weights)
         self.weight += np.bincount(trial, weights, self.trials)
-        self.merge(sums)
+        self._merge(sums)
         if "update" in reply and not self.aggregator.summable:
             self.kept.append((reply["update"].clone(), trial, weights))
         return good
 
-    def merge(self, sums: State) -> None:
+    def _merge(self, sums: State) -> None:
         for name, total in sums.items():
             if name not in self.sums:
                 self.sums[name] = total

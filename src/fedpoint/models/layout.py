@@ -20,8 +20,6 @@ class Layout:
 
     def flatten(self, tensors: Sequence[Tensor], *leading: int) -> Tensor:
         """`[*leading, size]` from the tensors, which have those leading axes too."""
-        if not tensors:
-            return torch.empty(*leading, 0, dtype=self.dtype)
         pieces = zip(tensors, self.sizes, strict=True)
         return torch.cat(
             [tensor.detach().reshape(*leading, size).to(self.dtype) for tensor, size in pieces], -1

@@ -154,7 +154,7 @@ class Objective:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise InputError(f"The loss must be a tensor with one number, the batch's mean, not {found}.")
         if self.convex is not None:
-            value = value + self.penalty(parameters)
+            value = value + self.convex.l2 / 2 * sum(p.square().sum() for p in parameters)
         for ((owner, key), *_), buffer in zip(self._buffer_slots, buffers, strict=True):
             if owner[key] is not buffer:
                 buffer.copy_(owner[key].detach())
@@ -174,9 +174,6 @@ class Objective:
                 "A batch has a single row, and BatchNorm has no running statistics to fall back on. "
                 "Use track_running_stats=True, or LayerNorm or GroupNorm."
             ) from error
-
-    def penalty(self, parameters: Sequence[Tensor]) -> Tensor | float:
-        return self.convex.l2 / 2 * sum(p.square().sum() for p in parameters) if self.convex else 0.0
 
     @property
     def separable(self) -> bool:

@@ -40,7 +40,7 @@ class ConvexProblem:
     @cached_property
     def client_smoothness(self) -> NDArray[np.float64]:
         smoothness = np.full(len(self.sizes), self.model.l2)
-        for clients, block in self.client_blocks():
+        for clients, block in self.client_blocks:
             smoothness[clients] = self.model.smoothness(block).cpu().numpy()
         return smoothness
 
@@ -53,14 +53,9 @@ class ConvexProblem:
         """The gradient of each f_i at `z[P]`: `[clients, P]`."""
         z = self._cast(z)
         gradients = (self.model.l2 * z).repeat(len(self.sizes), 1)
-        for clients, block in self.client_blocks():
+        for clients, block in self.client_blocks:
             gradients[clients] = self.model.value_and_gradient(z.repeat(len(clients), 1, 1), block)[1][:, 0]
         return gradients
-
-    def client_blocks(self) -> list[tuple[Indices, Block]]:
-        """Pairs of client numbers and a block with a group for each, whose first `sizes[client]` rows are
-        that client's. Every client that has rows appears once."""
-        return self._client_blocks
 
     def optimum(self, start: Tensor | None = None) -> Tensor:
         """The minimizer `[P]` to machine precision, or NaN if the data is not finite.
@@ -74,7 +69,9 @@ class ConvexProblem:
         return z.detach().to(self.pooled.x)
 
     @cached_property
-    def _client_blocks(self) -> list[tuple[Indices, Block]]:
+    def client_blocks(self) -> list[tuple[Indices, Block]]:
+        """Pairs of client numbers and a block with a group for each, whose first `sizes[client]` rows are
+        that client's. Every client that has rows appears once."""
         filled = np.flatnonzero(self.sizes)
         sizes = self.sizes[filled]
         if (sizes == sizes[0]).all():

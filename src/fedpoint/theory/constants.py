@@ -42,7 +42,7 @@ class Constants:
     @cached_property
     def client_mu(self) -> Array:
         moduli = np.zeros(len(self.present))
-        for clients, block in self.problem.client_blocks():
+        for clients, block in self.problem.client_blocks:
             moduli[clients] = self._strong_convexity(block)
         return moduli[self.present]
 

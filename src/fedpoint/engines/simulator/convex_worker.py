@@ -37,6 +37,8 @@ class Grid(NamedTuple):
 
 
 class ConvexWorker(Worker):
+    data: Pool
+
     def __init__(self, model: ConvexModel, data: ClientData, method: Method, plan: Plan, seed: int) -> None:
         super().__init__(data, method, plan, seed, model.weight.dtype)
         self.model = model
@@ -47,7 +49,6 @@ class ConvexWorker(Worker):
         x, target = data.leaves
         leaves = [x.to(self.dtype), self.model.encode(target)]
         self.data = Pool(leaves, data.sizes, data.structure, data.target, data.label)
-        self._leaves = self.data.leaves
         self._blocks: dict[bytes, Block] = {}
         self._block_rows = 0
 
@@ -70,7 +71,7 @@ class ConvexWorker(Worker):
             width, padded = int(sizes[0]), bool(sizes[-1] < sizes[0])
             if not padded and (np.diff(offsets) == width).all():
                 span = slice(offsets[0], offsets[-1] + width)
-                leaves = [leaf[span].unflatten(0, (-1, width)).to(self.device) for leaf in self._leaves]
+                leaves = [leaf[span].unflatten(0, (-1, width)).to(self.device) for leaf in self.data.leaves]
             else:
                 leaves = self.data.take(self.data.index(offsets[:, None] + np.arange(width) % sizes[:, None]))
             if self._block_rows > 2 * self.data.offsets[-1] + 2**16:

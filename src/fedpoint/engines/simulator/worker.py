@@ -37,9 +37,9 @@ class Worker(ABC):
         self.data = data
 
     @property
+    @abstractmethod
     def compilation(self) -> str:
         """How steps have run so far, for the result."""
-        return "eager"
 
     @abstractmethod
     def clients(self, lanes: Lanes, round: int, message: State) -> "Chunk":
