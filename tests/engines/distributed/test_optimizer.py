@@ -202,6 +202,13 @@ def step_with(method, closure=None, prepare=lambda model, opt: None):
     opt.step(closure and (lambda: closure(loss_of(model))))
 
 
+def resize_a_buffer():
+    model = nn.BatchNorm1d(2)
+    opt = fp.LocalOptimizer(model, ADAMW)
+    model.running_mean = torch.zeros(3)
+    opt.finish()
+
+
 def state_of(method):
     return fp.LocalOptimizer(network(), method).state_dict()
 
@@ -210,6 +217,8 @@ def state_of(method):
     ("mistake", "message"),
     [
         (lambda: fp.LocalOptimizer(network().parameters(), ADAMW), "takes the model itself"),
+        (lambda: fp.LocalOptimizer(nn.LazyLinear(2), ADAMW), "weight has no shape yet"),
+        (resize_a_buffer, "running_mean changed its shape"),
         (lambda: fp.LocalOptimizer(network(), fp.FedGD(lr=0.1)), "local steps"),
         (lambda: fp.LocalOptimizer(network(), fp.FedAvg(local_epochs=1)), "not local_epochs"),
         (lambda: fp.LocalOptimizer(network(), ADAMW, weight=-1), "weight must be"),

@@ -129,7 +129,14 @@ class Buffers:
             self.put(before)
 
     def moved(self) -> list[bool]:
-        return [not _same(buffer, self.agreed[name]) for name, buffer in self._live().items()]
+        live = self._live()
+        for name, buffer in live.items():
+            if buffer.shape != self.agreed[name].shape:
+                raise InputError(
+                    f"The buffer {name} changed its shape, so ranks cannot average it. Call the model once "
+                    "before making the optimizer, or register a cache with persistent=False."
+                )
+        return [not _same(buffer, self.agreed[name]) for name, buffer in live.items()]
 
     def _flat(self, tensors: State, names: Sequence[str]) -> dict[str, tuple[Layout, Tensor]]:
         layouts = buffer_layouts({name: self.agreed[name] for name in names}, self._dtype)

@@ -20,6 +20,7 @@ from fedpoint.errors import InputError, check_count, check_number
 from fedpoint.methods.local import LocalMethod
 from fedpoint.methods.numbers import rate_at
 from fedpoint.methods.protocol import Setting
+from fedpoint.models.layout import named_tensors
 from fedpoint.results.storage import StrPath
 
 
@@ -181,6 +182,9 @@ def _check(
         )
     if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
         raise InputError("DistributedDataParallel communicates at every step. Pass the model without it.")
+    for name, tensor in named_tensors(model).items():
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"The model's {name} has no shape yet. Call the model once on a batch first.")
     if not isinstance(method, LocalMethod):
         raise InputError(
             f"LocalOptimizer needs a method with local steps, such as fp.SAVIC(lr=1e-3), not {method!r}."
