@@ -254,3 +254,13 @@ def test_each_scalings_defaults_train_a_network(scaling, scope, digits):
     )
     simulation = fp.Simulation(model, clients, fp.SAVIC(scaling=scaling, scope=scope), rounds=30, test=test)
     assert any(record.metrics["test_accuracy"] > 0.85 for record in simulation)
+
+
+def test_untouched_entries_do_not_drag_the_relative_floor_down():
+    scaling = fp.SAVIC().shared_scaling
+    statistic = torch.zeros(3, 100, dtype=torch.float64)
+    statistic[0, :60], statistic[1, :2] = 4.0, 4.0
+    found = scaling.refresh(scaling.server_state(statistic), statistic, torch.ones(3))["scaling"]
+    # 1% of 120 / 100; 1% of 4 / (2 * 2); and nothing to go by.
+    assert_close(found[:, -1], [0.012, 0.01, 1.0])
+    assert_close(found[:, 0], [2.0, 2.0, 1.0])

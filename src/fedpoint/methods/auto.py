@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fedpoint import streams
 from fedpoint.errors import check_count
-from fedpoint.methods.exact import MOST_FAILURES, ExactMethod, accept, choose, dot, loss_change, shortening
-from fedpoint.methods.protocol import Batch, State
+from fedpoint.methods.exact import MOST_FAILURES, ExactMethod, accept, dot, loss_change, shortening
+from fedpoint.methods.protocol import Batch, State, choose
 
 _POWER_STEPS = 2
 _SLACK = 1.3

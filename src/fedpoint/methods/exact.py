@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedpoint.data.batches import Sampling
 from fedpoint.errors import InputError
-from fedpoint.methods.protocol import Batch, Clients, Exchange, Method, Setting, State, Summary
+from fedpoint.methods.protocol import Batch, Clients, Exchange, Method, Setting, State, Summary, choose
 
 MOST_FAILURES = 12
 """After this many the data has changed, or only rounding is left. The model is then looked at anew."""
@@ -125,16 +125,6 @@ class ExactMethod(Method):
         cleared = {name: torch.zeros_like(server[name]) for name in server if name.startswith("sum_")}
         cleared |= {"heard": torch.zeros_like(heard), "question": server["question"] + 1}
         return changed | choose(done, cleared, server | changed)
-
-
-def choose(mask: Tensor, chosen: State, other: State) -> State:
-    """The entries of `chosen`, but with the rows of `other` outside the mask."""
-    if mask.all():
-        return chosen
-    return {
-        name: entry.where(mask.view(-1, *[1] * (entry.ndim - 1)), other[name])
-        for name, entry in chosen.items()
-    }
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fedpoint.errors import check_count
-from fedpoint.methods.exact import MOST_FAILURES, ExactMethod, accept, choose, dot, loss_change, shortening
-from fedpoint.methods.protocol import Batch, State, Summary
+from fedpoint.methods.exact import MOST_FAILURES, ExactMethod, accept, dot, loss_change, shortening
+from fedpoint.methods.protocol import Batch, State, Summary, choose
 
 _SUFFICIENT_DECREASE = 1e-4
 

@@ -23,6 +23,16 @@ from fedpoint.streams import Keys
 State: TypeAlias = dict[str, Tensor]
 
 
+def choose(mask: Tensor, chosen: State, other: State) -> State:
+    """The entries of `chosen`, but with the rows of `other` outside the mask."""
+    if mask.all():
+        return chosen
+    return {
+        name: entry.where(mask.view(-1, *[1] * (entry.ndim - 1)), other[name])
+        for name, entry in chosen.items()
+    }
+
+
 class Batch(Protocol):
     """One batch for each of the first `lanes` lanes. Points and directions are `[lanes, P]`."""
 

@@ -1,6 +1,6 @@
 """The diagonal scaling D that local steps divide by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -43,7 +43,7 @@ class Rule:
     kind: Kind
     beta: Number | None = None
     floor: Number = 1e-8
-    relative_floor: float = 0.0
+    relative_floor: Number = 0.0
     additive_floor: bool = False
     ceiling: float | None = None
     l2: Number = 0.0
@@ -75,7 +75,7 @@ class Rule:
             raw.clamp_(max=self.ceiling)  # AdaGrad's sum outgrows its clipped terms.
         if self.additive_floor:
             return raw.add_(self.floor)
-        if not self.relative_floor:
+        if not is_used(self.relative_floor):
             return raw.clamp_(min=self.floor)
         return torch.maximum(
             raw, raw.mean(1, keepdim=True).mul_(self.relative_floor).clamp_(min=self.floor), out=raw
@@ -123,10 +123,20 @@ class SharedScaling(Part):
         decay = self.rule.decay(steps[:, None].double())
         mass = decay * earlier + 1
         smoothed = self.rule.smooth(server["smoothed"].clone(), statistic, decay, mass)
-        scaling = self.rule.scaling(smoothed)
+        scaling = self._scaling(smoothed, server["scaling"])
         if self.growth is not None:
             scaling = torch.where(earlier > 0, scaling.minimum(self.growth * server["scaling"]), scaling)
         return {"scaling": scaling, "smoothed": smoothed, "scaling_mass": mass[:, 0]}
+
+    def _scaling(self, smoothed: Tensor, previous: Tensor) -> Tensor:
+        """Entries that no batch has reached, as in an embedding, must not drag the relative floor to 0."""
+        rule = self.rule
+        if not is_used(rule.relative_floor) or rule.additive_floor or rule.ceiling is not None:
+            return rule.scaling(smoothed)
+        reached = smoothed.count_nonzero(1)[:, None].to(smoothed.dtype)
+        dilution = (smoothed.shape[1] / (2 * reached)).clamp_(min=1)
+        scaling = replace(rule, relative_floor=rule.relative_floor * dilution).scaling(smoothed)
+        return scaling.where(reached > 0, previous)
 
 
 @dataclass(frozen=True)

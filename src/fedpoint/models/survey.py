@@ -13,8 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from fedpoint.errors import InputError
 from fedpoint.models import derivatives
-from fedpoint.models.first_call import FirstCall, generator_state, trial_tensors
-from fedpoint.models.first_call import first_line as first_line
+from fedpoint.models.first_call import FirstCall, first_line, generator_state, trial_tensors
 from fedpoint.models.objective import Objective, switched_off
 
 # Beyond this a step is bound by arithmetic, and a trial with two lanes might not fit in memory.

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from fedpoint.models import rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
 from fedpoint.models.fast_layers import CHANNELS_LAST, FastLayers, Replacements, is_thin
+from fedpoint.models.first_call import first_line
 from fedpoint.models.layout import Layout
-from fedpoint.models.survey import first_line
 
 Piece: TypeAlias = Any
 """A parameter's gradient: a tensor, or two matrices whose product it is."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedpoint.models.survey import first_line
+from fedpoint.models.first_call import first_line
 
 Compute = Callable[[list[Tensor], Sequence[torch.cuda.Stream]], Tensor]
 """From input tensors to a result. It may spread work over the streams, and must then wait for them."""

@@ -16,7 +16,7 @@ from fedpoint.engines.links import Bytes, Links, lag_of, payload_bytes, server_s
 from fedpoint.engines.simulator.lanes import Lanes, LaneStore
 from fedpoint.engines.simulator.worker import Worker
 from fedpoint.engines.totals import Totals
-from fedpoint.methods.protocol import Exchange, Method, State, Summary
+from fedpoint.methods.protocol import Exchange, Method, State, Summary, choose
 from fedpoint.models.layout import buffer_change
 from fedpoint.streams import Indices
 
@@ -82,7 +82,7 @@ class Federation:
         if means and shift.any():
             tables, shares = self._all_client_state(), torch.from_numpy(shift).to(self.server["x"])
             moved = {mean: self.server[mean] + shares @ tables[own] for mean, own in means.items()}
-            self.server = self.server | _choose(self.running, moved, self.server)
+            self.server = self.server | self._where(self.running, moved)
 
     def _all_client_state(self) -> State:
         return self.client_state.tensors
@@ -113,8 +113,12 @@ class Federation:
         if not math.isfinite(self.server["x"].sum().item()):
             outcome.diverged |= ~self.server["x"].isfinite().all(1).cpu().numpy()
         if np.count_nonzero(outcome.diverged):
-            self.server = _choose(outcome.diverged, before, self.server)
+            self.server = self._where(outcome.diverged, before)
         return outcome
+
+    def _where(self, trials: NDArray[np.bool_], entries: State) -> State:
+        """The entries for these trials, and the server's own for the others."""
+        return choose(on_device(trials, self.server["x"].device), entries, self.server)
 
     def _lanes(self, arrivals: Arrivals) -> Lanes:
         trial, client, staleness = arrivals
@@ -231,9 +235,7 @@ class Federation:
         mean, x = totals.means(), self.server["x"]
         share = cast(on_device(totals.weight[:, None] / self.total_weight, x.device), x)
         changed = server_step(self.server_method, exchange.name, self.server, Summary(mean, share, round))
-        self.server = self.server | (
-            changed if count == self.trials else _choose(heard, changed, self.server)
-        )
+        self.server = self.server | (changed if count == self.trials else self._where(heard, changed))
         np.copyto(outcome.train_loss, mean["loss"].cpu().numpy(), where=heard)
 
     def state_dict(self) -> State:
@@ -255,12 +257,3 @@ class Federation:
             for name, table in store.tensors.items():
                 table.copy_(state[f"{group}.{name}"])
         self.queue = {name: state[f"queue.{name}"].numpy().copy() for name in self.queue}
-
-
-def _choose(mask: NDArray[np.bool_], chosen: State, other: State) -> State:
-    """The entries of `chosen`, but with the rows of `other` for trials outside the mask."""
-    where = on_device(mask, other["x"].device)
-    return {
-        name: entry.where(where.view(-1, *[1] * (entry.ndim - 1)), other[name])
-        for name, entry in chosen.items()
-    }

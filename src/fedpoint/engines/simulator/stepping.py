@@ -14,8 +14,9 @@ from fedpoint.engines.simulator.execution import NEVER, Plan
 from fedpoint.engines.simulator.workspace import Which, Workspace, as_index
 from fedpoint.methods.numbers import Number
 from fedpoint.models import derivatives
+from fedpoint.models.first_call import first_line
 from fedpoint.models.objective import Objective
-from fedpoint.models.survey import Survey, first_line
+from fedpoint.models.survey import Survey
 from fedpoint.models.tracing import Piece, TracedGradient, deposit
 
 
