@@ -55,8 +55,9 @@ class Participation:
 
 
 def _from_mask(mask: NDArray[np.bool_]) -> Arrivals:
-    client, trial = np.divmod(mask.ravel().nonzero()[0], mask.shape[1])
-    return Arrivals(trial, client)
+    cells = mask.ravel().nonzero()[0]
+    client = cells // mask.shape[1]
+    return Arrivals(cells - client * mask.shape[1], client)
 
 
 def _from_table(clients: Indices) -> Arrivals:

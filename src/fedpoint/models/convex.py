@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -211,21 +212,26 @@ class Logistic(ConvexModel):
 
     def value_and_gradient(self, z: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         small = block.x.shape[1] <= 512 and block.x.numel() <= 2**20 and z.shape[1] >= 4
-        if small and z.is_cpu and z.dtype == torch.float64 and block.row_weights is None:
-            # One exponential per row and no logarithm: the losses sum to minus the log of a product.
-            columns, weighted, offset = block.signed
-            chances = torch.bmm(z, columns).sigmoid_()
-            product = chances.prod(2)
-            # Outside this range the product has underflowed, or the loss is lost in its rounding.
-            least, most = product.aminmax()
-            if least.item() > 1e-300 and most.item() < 0.9:
-                lengths = torch.linalg.vector_norm(z, dim=2)
-                value = (
-                    product.log_().mul_(-1 / chances.shape[2]).addcmul_(lengths, lengths, value=self.l2 / 2)
-                )
-                pulls = torch.bmm(chances, weighted).narrow(2, 0, z.shape[2])
-                return value, torch.add(offset, z, alpha=self.l2).add_(pulls)
-        return super().value_and_gradient(z, block)
+        quick = small and z.is_cpu and z.dtype == torch.float64 and block.row_weights is None
+        return (quick and self._by_products(z, block)) or super().value_and_gradient(z, block)
+
+    @np.errstate(all="ignore")
+    def _by_products(self, z: Tensor, block: Block) -> tuple[Tensor, Tensor] | None:
+        """One exponential per row and no logarithm: the losses sum to minus the log of a product.
+
+        It is in NumPy, whose BLAS takes half the time on matrices this small.
+        """
+        (columns, weighted, offset), points = block.signed, z.detach().numpy()
+        chances = points @ columns
+        product = torch.from_numpy(chances).sigmoid_().prod(2).numpy()
+        # Outside this range the product has underflowed, or the loss is lost in its rounding.
+        if not (product.min() > 1e-300 and product.max() < 0.9):
+            return None
+        gradient = points * self.l2
+        value = np.einsum("gkp,gkp->gk", gradient, points) / 2 - np.log(product) / chances.shape[2]
+        gradient += offset
+        gradient += (chances @ weighted)[..., : points.shape[2]]
+        return torch.from_numpy(value), torch.from_numpy(gradient)
 
     def _losses_and_slopes(self, outputs: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
         opposite = -encoded
