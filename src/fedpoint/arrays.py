@@ -21,3 +21,8 @@ def cast(value: Value, like: Tensor) -> Value:
     if isinstance(value, Tensor) and value.dtype != like.dtype:
         return value.to(like.dtype)  # type: ignore[return-value]
     return value
+
+
+def lowest(dtype: torch.dtype) -> float:
+    """Where a running maximum starts."""
+    return (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).min

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from fedpoint.arrays import on_device
 from fedpoint.data import trees
 from fedpoint.errors import InputError
 from fedpoint.streams import Indices
@@ -93,7 +94,7 @@ class Pool(ClientData):
         self.row_shapes = {_shapes(leaves): int(sizes.argmax())}
 
     def index(self, rows: Indices) -> Tensor:
-        return torch.from_numpy(rows).to(self.leaves[0].device, non_blocking=True)
+        return on_device(rows, self.leaves[0].device)
 
     def take(self, index: Tensor) -> list[Tensor]:
         flat, device = index.flatten(), self.target.device

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import cast, on_device
+from fedpoint.arrays import cast, lowest, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.streams import Indices
@@ -71,9 +71,8 @@ class Totals:
         for name, entry in reply.items():
             shape = (self.trials, *entry.shape[1:])
             if name in self.maxima:
-                lowest = (torch.finfo if entry.is_floating_point() else torch.iinfo)(entry.dtype).min
                 targets = (index[:, None] if entry.ndim == 2 else index).expand_as(entry)
-                peak = entry.new_full(shape, lowest).scatter_reduce_(0, targets, entry, "amax")
+                peak = entry.new_full(shape, lowest(entry.dtype)).scatter_reduce_(0, targets, entry, "amax")
                 sums[name] = peak if name == "counters" else peak.where(entry.isfinite().all(), torch.nan)
             elif self.trials == 1:
                 sums[name] = torch.matmul(cast(column, entry)[None], entry, out=self._spare.pop(name, None))

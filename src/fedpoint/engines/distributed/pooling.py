@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedpoint.arrays import lowest
 from fedpoint.engines.distributed.team import Team
 from fedpoint.engines.totals import Totals
 
@@ -44,5 +45,4 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _neutral(shape: list[int], dtype: torch.dtype, maximum: bool, device: torch.device) -> torch.Tensor:
-    lowest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).min
-    return torch.full(shape, lowest if maximum else 0, dtype=dtype, device=device)
+    return torch.full(shape, lowest(dtype) if maximum else 0, dtype=dtype, device=device)

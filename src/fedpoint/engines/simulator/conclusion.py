@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fedpoint.data.clients import Pool
 from fedpoint.engines.simulator.assembly import Assembly
-from fedpoint.engines.simulator.execution import even_width
 from fedpoint.engines.simulator.federation import Federation
 from fedpoint.engines.simulator.optimum import Reference
 from fedpoint.engines.simulator.trial_models import TrainedModels
@@ -26,7 +25,7 @@ def conclude(assembly: Assembly, federation: Federation, tested: pd.DataFrame | 
     per_client = pd.DataFrame({"client": range(len(sizes)), "rows": sizes})
     counts, plan = assembly.label_counts(), worker.plan
     models = partial(TrainedModels, assembly.models[0], assembly.layouts)
-    chunk = assembly.options.chunk or even_width(plan.usual_lanes, plan.lanes(plan.batch))
+    chunk = assembly.options.chunk or plan.usual_chunk
     return Result(
         models=models(server),
         execution=Execution(plan.mode, chunk, worker.compilation, str(assembly.device), plan.reason),

@@ -65,9 +65,13 @@ class Plan:
     def mode(self) -> str:
         return "stacked" if self.stacked else "sequential"
 
+    @property
+    def usual_chunk(self) -> int:
+        return even_width(self.usual_lanes, self.lanes(self.batch))
+
     def compiles(self, lanes: int) -> bool:
         """Each number of lanes is a compilation of its own, so only the usual one is worth it."""
-        return lanes == (even_width(self.usual_lanes, self.lanes(self.batch)) if self.stacked else 1)
+        return lanes == (self.usual_chunk if self.stacked else 1)
 
     def lanes(self, batch: int) -> int:
         """Lanes per chunk, at this batch size."""

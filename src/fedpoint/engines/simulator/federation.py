@@ -216,17 +216,21 @@ class Federation:
 
     def _relate_to_server(self, reply: State, received: State, lanes: Lanes) -> None:
         """Allow for a client having started from another model than the server has now."""
+
+        def current(name: str) -> Tensor:
+            return lanes.spread({name: self.server[name]})[name]
+
         if self.links.downlink is not None:
-            aimed_at = received["aimed_at"] if self.asynchronous else self.server["x"][lanes.trial]
+            aimed_at = received["aimed_at"] if self.asynchronous else current("x")
             reply |= lag_of(self.method, received["x"], aimed_at)
         if lanes.staleness is not None and self.links.mirror is None:
             discount = on_device((1.0 + lanes.staleness[:, None]) ** -0.5, reply["update"].device)
             for name in reply.keys() & {"update", "lag"}:
                 reply[name] *= discount.to(reply[name].dtype)
         if self.asynchronous and "counters" in reply:  # A stale client must not turn them back.
-            reply["counters"] = reply["counters"].maximum(self.server["counters"][lanes.trial])
+            reply["counters"] = reply["counters"].maximum(current("counters"))
         if "buffers" in reply:
-            reply["buffers"] = buffer_change(reply["buffers"], self.server["buffers"][lanes.trial])
+            reply["buffers"] = buffer_change(reply["buffers"], current("buffers"))
 
     def _update(self, exchange: Exchange, totals: Totals, round: int, outcome: Outcome) -> None:
         heard = totals.weight > 0

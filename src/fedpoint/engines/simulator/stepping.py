@@ -156,9 +156,8 @@ class Stepper:
                 self._traces[key] = self._trace(function, arguments)
             if (trace := self._traces[key]) is not None:
                 lanes = 1 if single else leaves[0].shape[0]
-                return trace.compiled_call if self._compiling and self.plan.compiles(
-                    lanes
-                ) else trace, trace.kernels
+                compiled = self._compiling and self.plan.compiles(lanes)
+                return (trace.compiled_call if compiled else trace), trace.kernels
         return partial(derivatives.loss_and_gradients, function), False
 
     def _trace(self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
