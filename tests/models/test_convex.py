@@ -66,6 +66,30 @@ def test_closed_forms_match_autograd(kind, rows, vectors, bias, padded, features
         )
 
 
+@pytest.mark.parametrize(
+    ("rows", "missing", "bias"),
+    [(9, 0, True), (8, 0, False), (9, 4, True), (256, 0, True), (1500, 1490, True)],
+)
+def test_runs_of_points_match_autograd(rows, missing, bias):
+    model, x, target, z = make("logistic", rows=rows, vectors=5, bias=bias)
+    sizes, z, edges = torch.tensor([rows, rows - missing]), z.flatten(0, 1), [0, 3, 10]
+    weights = (torch.arange(rows) < sizes[:, None]).double() / sizes[:, None]
+    value, gradient = model.in_runs(z, edges, prepare(model, x, target, weights if missing else None))
+    for group, size in enumerate(sizes):
+        f, run = objective(model, x[group, :size], target[group, :size]), slice(*edges[group : group + 2])
+        assert_close(value[run], vmap(f)(z[run]), **TIGHT)
+        assert_close(gradient[run], vmap(grad(f))(z[run]), **TIGHT)
+
+
+@pytest.mark.parametrize("margin", [-1e6, -30, 50, 1e6, math.nan])
+def test_runs_leave_extreme_margins_to_the_general_form(margin):
+    model, z = fp.Logistic(1, l2=0, bias=False), torch.zeros(8, 1, dtype=torch.float64)
+    block = prepare(model, torch.ones(1, 150, 1, dtype=torch.float64), torch.ones(1, 150))
+    assert model.in_runs(z, [0, 8], block)[0].tolist() == pytest.approx([math.log(2)] * 8, rel=1e-13)
+    z[5] = margin
+    assert model.in_runs(z, [0, 8], block) is None
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_float32_stays_float32(kind):
     model, x, target, z = make(kind, vectors=5)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from fedpoint.models.signed_rows import SignedRows
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +58,6 @@ class Block:
         return torch.where(finite, largest + rounding, torch.inf)
 
     @cached_property
-    def signed(self) -> tuple[NDArray[np.float64], ...]:
-        """For labels of -1 and 1: each design row times its label, as a column of `[G, P, R]`; the same
-        times its weight, as a row; and minus the sum of those, `[G, 1, P]`."""
-        rows = self.design() * self.encoded[..., None]
-        weighted = rows * self.weights[..., None]
-        # A product's width must fill whole vector registers, or it takes twice as long.
-        widened = torch.nn.functional.pad(weighted, (0, -rows.shape[2] % 4))
-        parts = rows.mT.contiguous(), widened, -weighted.sum(1, keepdim=True)
-        return tuple(part.detach().numpy() for part in parts)
+    def signed(self) -> SignedRows:
+        """For labels of -1 and 1, and weights that are equal on a group's real rows."""
+        return SignedRows(self.design() * self.encoded[..., None], self.weights > 0)

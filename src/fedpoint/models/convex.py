@@ -6,10 +6,9 @@ out as `weight.flatten()` and then `bias`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -77,6 +76,11 @@ class ConvexModel(nn.Module, ABC):
             value += losses.mul_(part.weights[:, None, None]).sum((2, 3))
             self._pull_back(gradient, slopes, part.x, part.weights)
         return value, gradient
+
+    def in_runs(self, z: Tensor, edges: Sequence[int], block: Block) -> tuple[Tensor, Tensor] | None:
+        """The same at `z[N, P]`, where group g has the vectors from `edges[g]` to `edges[g + 1]` and weighs
+        its real rows equally. None unless the model has a quicker way for this case."""
+        return None
 
     def hessian_product(self, z: Tensor, v: Tensor, block: Block) -> Tensor:
         """The Hessian at `z` times `v`, both `[G, K, P]`."""
@@ -210,28 +214,12 @@ class Logistic(ConvexModel):
     def classes(self, target: Tensor) -> Tensor:
         return (self._per_row(target) > 0).long()
 
-    def value_and_gradient(self, z: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-        small = block.x.shape[1] <= 512 and block.x.numel() <= 2**20 and z.shape[1] >= 4
-        quick = small and z.is_cpu and z.dtype == torch.float64 and block.row_weights is None
-        return (quick and self._by_products(z, block)) or super().value_and_gradient(z, block)
-
-    @np.errstate(all="ignore")
-    def _by_products(self, z: Tensor, block: Block) -> tuple[Tensor, Tensor] | None:
-        """One exponential per row and no logarithm: the losses sum to minus the log of a product.
-
-        It is in NumPy, whose BLAS takes half the time on matrices this small.
-        """
-        (columns, weighted, offset), points = block.signed, z.detach().numpy()
-        chances = points @ columns
-        product = torch.from_numpy(chances).sigmoid_().prod(2).numpy()
-        # Outside this range the product has underflowed, or the loss is lost in its rounding.
-        if not (product.min() > 1e-300 and product.max() < 0.9):
-            return None
-        gradient = points * self.l2
-        value = np.einsum("gkp,gkp->gk", gradient, points) / 2 - np.log(product) / chances.shape[2]
-        gradient += offset
-        gradient += (chances @ weighted)[..., : points.shape[2]]
-        return torch.from_numpy(value), torch.from_numpy(gradient)
+    def in_runs(self, z: Tensor, edges: Sequence[int], block: Block) -> tuple[Tensor, Tensor] | None:
+        groups, rows, features = block.x.shape
+        small = z.is_cpu and z.dtype == torch.float64 and groups * rows * features <= 2**20
+        return (
+            block.signed.value_and_gradient(z, edges, self.l2) if small and edges[-1] >= 4 * groups else None
+        )
 
     def _losses_and_slopes(self, outputs: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
         opposite = -encoded

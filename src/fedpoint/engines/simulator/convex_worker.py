@@ -1,7 +1,8 @@
 """Built-in convex models, served from their closed forms."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,20 +21,37 @@ from fedpoint.models.convex import ConvexModel
 from fedpoint.streams import Indices
 
 
-class Grid(NamedTuple):
-    """Lanes arranged as `[clients, trials, ...]`, so that the trials of one client share its rows."""
+class Grid:
+    """Lanes arranged as `[clients, trials, ...]`, so that the trials of one client share its rows.
 
-    groups: int
-    lane_of_slot: Tensor | None = None
-    slot_of_lane: Tensor | None = None
+    A client's lanes are those from one of `edges` to the next.
+    """
+
+    def __init__(self, edges: Sequence[int], device: torch.device) -> None:
+        self.edges, self.device = edges, device
+
+    @cached_property
+    def _slots(self) -> tuple[Tensor, Tensor] | None:
+        """The lane of each slot and the slot of each lane, unless they are the same."""
+        groups, lanes = len(self.edges) - 1, self.edges[-1]
+        if groups in (1, lanes):
+            return None
+        edges = np.array(self.edges)
+        counts = np.diff(edges)
+        if (depth := counts.max()) * groups == lanes:
+            return None
+        place = np.arange(depth)
+        lane_of_slot = np.minimum(edges[:-1, None] + place, lanes - 1)  # A spare slot repeats another lane.
+        slot_of_lane = np.flatnonzero(place < counts[:, None])
+        return on_device(lane_of_slot.ravel(), self.device), on_device(slot_of_lane, self.device)
 
     def arrange(self, by_lane: Tensor) -> Tensor:
-        slots = by_lane if self.lane_of_slot is None else by_lane.index_select(0, self.lane_of_slot)
-        return slots.reshape(self.groups, -1, by_lane.shape[1])
+        slots = by_lane if self._slots is None else by_lane.index_select(0, self._slots[0])
+        return slots.reshape(len(self.edges) - 1, -1, by_lane.shape[1])
 
     def restore(self, by_slot: Tensor) -> Tensor:
         slots = by_slot.flatten(0, 1)
-        return slots if self.slot_of_lane is None else slots.index_select(0, self.slot_of_lane)
+        return slots if self._slots is None else slots.index_select(0, self._slots[1])
 
 
 class ConvexWorker(Worker):
@@ -85,35 +103,22 @@ class ConvexChunk(Chunk):
     worker: ConvexWorker
 
     def batch(self, rows: Rows, name: str) -> Batch:
-        return ConvexBatch(self, len(rows.counts), name, self.worker.block(rows), Grid(len(rows.counts)))
+        grid = Grid(range(len(rows.counts) + 1), self.worker.device)
+        return ConvexBatch(self, len(rows.counts), name, self.worker.block(rows), grid)
 
     def batches(self, sampling: Sampling) -> Iterator[Batch]:
         largest = int(self.lanes.sizes[0])
         if not sampling.takes_all(largest):
             yield from super().batches(sampling)
             return
-        clients, grid = _grid(self.lanes.client, self.worker.device)
-        block = self.worker.whole_clients(clients)
+        client = self.lanes.client
+        starts = np.empty(len(client) + 1, bool)
+        starts[0] = starts[-1] = True
+        np.not_equal(client[1:], client[:-1], out=starts[1:-1])
+        edges = starts.nonzero()[0]
+        block, grid = self.worker.whole_clients(client[edges[:-1]]), Grid(edges.tolist(), self.worker.device)
         for step in range(sampling.steps_for(largest)):
             yield ConvexBatch(self, self.lanes.width, f"{sampling.purpose}/{step}", block, grid)
-
-
-def _grid(client: Indices, device: torch.device) -> tuple[Indices, Grid]:
-    """The distinct clients of the lanes, and the grid that has a line for each."""
-    starts = np.ones(len(client) + 1, bool)
-    np.not_equal(client[1:], client[:-1], out=starts[1:-1])
-    edges = starts.nonzero()[0]
-    first, counts = edges[:-1], edges[1:] - edges[:-1]
-    depth = counts.max()
-    if depth * len(first) == len(client):
-        return client[first], Grid(len(first))
-    place = np.arange(depth)
-    lane_of_slot = first[:, None] + place  # A spare slot repeats some other lane.
-    np.minimum(lane_of_slot, len(client) - 1, out=lane_of_slot)
-    slot_of_lane = (place < counts[:, None]).ravel().nonzero()[0]
-    return client[first], Grid(
-        len(first), on_device(lane_of_slot.ravel(), device), on_device(slot_of_lane, device)
-    )
 
 
 class ConvexBatch(ChunkBatch):
@@ -124,13 +129,15 @@ class ConvexBatch(ChunkBatch):
         self.model, self.block, self.grid = chunk.worker.model, block, grid
 
     def _evaluate(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self.model.value_and_gradient(self.grid.arrange(y), self.block)
-        loss = self.grid.restore(value)
+        model, grid = self.model, self.grid
+        loss, gradient = model.in_runs(y, grid.edges, self.block) or map(
+            grid.restore, model.value_and_gradient(grid.arrange(y), self.block)
+        )
         self.chunk.record(loss)
         return loss, gradient
 
     def gradient(self, y: Tensor) -> Tensor:
-        return self.grid.restore(self._evaluate(y)[1])
+        return self._evaluate(y)[1]
 
     def descend(self, y: Tensor, rate: Number) -> None:
         add_scaled(y, self.gradient(y), -rate)
