@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -9,11 +10,34 @@ from torch import Tensor
 Value = TypeVar("Value", bound=float | Tensor)
 
 _CPU = torch.device("cpu")
+_HOST_FLOATS = (torch.float64, torch.float32)
+_FEW_ENTRIES = 2**16
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     return tensor if device == _CPU else tensor.to(device, non_blocking=True)
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Whether NumPy can work on this tensor's memory, and is done before PyTorch would have started."""
+    return (
+        tensor.dtype in _HOST_FLOATS
+        and tensor.is_cpu
+        and tensor.numel() <= _FEW_ENTRIES
+        and not tensor.requires_grad
+    )
+
+
+def take_rows(table: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    """A copy of these rows."""
+    if is_small(table):
+        return torch.from_numpy(table.numpy().take(rows, 0))
+    return table.index_select(0, on_device(rows, table.device))
+
+
+def on_host(tensor: Tensor) -> NDArray[Any]:
+    return (tensor if tensor.is_cpu else tensor.cpu()).numpy()
 
 
 def cast(value: Value, like: Tensor) -> Value:

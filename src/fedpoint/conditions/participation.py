@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -124,20 +125,20 @@ class Bernoulli(Participation):
     def draw(self, seed: int, trials: Indices, round: int, population: int, queue: Queue) -> Arrivals:
         ahead = min(max(1, _DRAWS_AT_ONCE // (population * len(trials))), _ROUNDS_AT_ONCE)
         first, place = round - round % ahead, round % ahead
-        return _from_mask(
-            _attendance(self, seed, trials.tobytes(), range(first, first + ahead), population)[place]
-        )
+        return _attendance(self, seed, trials.tobytes(), range(first, first + ahead), population)[place]
 
 
 @lru_cache(maxsize=1)
-def _attendance(
-    rule: Bernoulli, seed: int, trials: bytes, rounds: range, population: int
-) -> NDArray[np.bool_]:
-    """`[rounds, clients, trials]`. Drawing a small round on its own would be nearly all overhead."""
+def _attendance(rule: Bernoulli, seed: int, trials: bytes, rounds: range, population: int) -> list[Arrivals]:
+    """The cohorts of several rounds. Drawing a small round on its own would be nearly all overhead."""
     keys = streams.keys(
         seed, "cohort", np.frombuffer(trials, np.int64), rounds, np.arange(population)[:, None]
     )
-    return streams.fractions(keys) < np.asarray(rule.p).reshape(-1, 1)
+    present = streams.fractions(keys) < np.asarray(rule.p).reshape(-1, 1)
+    trial, line, _ = _from_mask(present.reshape(-1, present.shape[2]))
+    client = line - line // population * population
+    edges = line.searchsorted(np.arange(len(rounds) + 1) * population).tolist()
+    return [Arrivals(trial[first:last], client[first:last]) for first, last in pairwise(edges)]
 
 
 @dataclass(frozen=True, eq=False)

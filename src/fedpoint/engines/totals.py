@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import cast, lowest, on_device
+from fedpoint.arrays import cast, is_small, lowest, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.streams import Indices
@@ -69,16 +69,18 @@ class Totals:
         index, column = on_device(trial, device), on_device(weights, device)
         sums = {}
         for name, entry in reply.items():
-            shape = (self.trials, *entry.shape[1:])
             if name in self.maxima:
                 targets = (index[:, None] if entry.ndim == 2 else index).expand_as(entry)
-                peak = entry.new_full(shape, lowest(entry.dtype)).scatter_reduce_(0, targets, entry, "amax")
+                peak = entry.new_full((self.trials, *entry.shape[1:]), lowest(entry.dtype))
+                peak.scatter_reduce_(0, targets, entry, "amax")
                 sums[name] = peak if name == "counters" else peak.where(entry.isfinite().all(), torch.nan)
             elif self.trials == 1:
                 sums[name] = torch.matmul(cast(column, entry)[None], entry, out=self._spare.pop(name, None))
+            elif entry.ndim == 1 and entry.dtype == torch.float64 and is_small(entry):
+                sums[name] = torch.from_numpy(np.bincount(trial, entry.numpy() * weights, self.trials))
             else:
                 weighted = entry * _along_rows(column, entry)
-                sums[name] = entry.new_zeros(shape).index_add_(0, index, weighted)
+                sums[name] = entry.new_zeros(self.trials, *entry.shape[1:]).index_add_(0, index, weighted)
         return sums
 
     def means(self) -> State:

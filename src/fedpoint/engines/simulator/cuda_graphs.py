@@ -15,7 +15,7 @@ Compute = Callable[[list[Tensor], Sequence[torch.cuda.Stream]], Tensor]
 """From input tensors to a result. It may spread work over the streams, and must then wait for them."""
 
 _MOST_GRAPHS = 256
-_SIDE_STREAMS = 4
+SIDE_STREAMS = 4
 
 
 class _Captured(NamedTuple):
@@ -27,7 +27,7 @@ class _Captured(NamedTuple):
 @cache
 def _streams(device: torch.device) -> list[torch.cuda.Stream]:
     """Shared by all runs, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return [torch.cuda.Stream(device) for _ in range(1 + _SIDE_STREAMS)]
+    return [torch.cuda.Stream(device) for _ in range(1 + SIDE_STREAMS)]
 
 
 class CudaGraphs:

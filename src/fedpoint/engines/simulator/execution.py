@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fedpoint.engines.simulator.cuda_graphs import SIDE_STREAMS
 from fedpoint.errors import InputError
 from fedpoint.models.survey import Survey
 
@@ -18,7 +19,6 @@ _FEWEST_WORTH_STACKING = 4
 _MOST_SEQUENTIAL_LANES = 16
 _MOST_STACKED_LANES = 2**16 - 1
 """The longest that a CUDA grid can be on its last axes."""
-_MOST_STREAMS = 4
 
 # A rough model of a round's time. It only decides when a job has run long enough to pay for a compiler.
 _SECONDS_PER_CALL = 2e-4
@@ -139,7 +139,7 @@ def choose_plan(
         most,
         sizes.batch,
         sizes.lanes,
-        streams=max(1, min(_MOST_STREAMS, int(budget // (activations + 1)))),
+        streams=max(1, min(SIDE_STREAMS, int(budget // (activations + 1)))),
         trace_from=trace_from,
         compile_from=compile_from,
         cuda_graphs=on_gpu and compile is not False and not survey.python_state and uniform,

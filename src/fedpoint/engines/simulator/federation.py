@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import cast, on_device
+from fedpoint.arrays import cast, on_device, on_host
 from fedpoint.conditions.participation import Arrivals, Buffered, Participation
 from fedpoint.data.clients import ClientData, client_weights
 from fedpoint.engines.links import Bytes, Links, lag_of, payload_bytes, server_step
@@ -25,11 +25,11 @@ from fedpoint.streams import Indices
 class Outcome:
     """What one round did, for each trial."""
 
-    clients: Indices
-    train_loss: NDArray[np.float64]
-    bytes_up: NDArray[np.float64]
-    bytes_down: NDArray[np.float64]
-    diverged: NDArray[np.bool_]
+    clients: NDArray[np.float64]
+    train_loss: NDArray[np.float64] | float = math.nan
+    bytes_up: NDArray[np.float64] | float = 0
+    bytes_down: NDArray[np.float64] | float = 0
+    diverged: NDArray[np.bool_] | None = None
     drops: set[tuple[int, int]] = field(default_factory=set)
     """The trial and client of each reply that was left out."""
 
@@ -66,6 +66,7 @@ class Federation:
             held = self._message(self.server_method.exchanges(self.server, 0)[-1])
             held |= {"aimed_at": x} if links.downlink else {}
         self.inbox = LaneStore(held, self.population, "the last model received")
+        self._counted: tuple[Lanes | None, NDArray[np.float64]] = None, np.zeros(0)
         self._weigh(worker.data.sizes)
 
     def _weigh(self, sizes: Indices) -> None:
@@ -94,10 +95,7 @@ class Federation:
         cohort = self._lanes(
             self.participation.draw(self.links.seed, self.streams, round, self.population, self.queue)
         )
-        clients = np.bincount(cohort.trial, minlength=self.trials)
-        outcome = Outcome(
-            clients, np.full(self.trials, np.nan), np.zeros(self.trials), np.zeros(self.trials), clients < 0
-        )
+        outcome, failed = Outcome(self._per_trial(cohort)), np.zeros(self.trials, bool)
         recipients, model_sent = cohort if starting is None else starting, False
         for exchange in self.server_method.exchanges(before, round):
             message, lanes = self._message(exchange), self._attendance(exchange, cohort)
@@ -108,12 +106,13 @@ class Federation:
             self._send_rest(message, recipients if queued else lanes, queued, outcome)
             totals = self._collect(exchange, message, lanes, round, outcome)
             self._update(exchange, totals, round, outcome)
-            held = slice(None) if exchange.trials is None else exchange.trials.cpu().numpy()
-            outcome.diverged[held] = ((clients > 0) & (totals.weight == 0))[held]
+            if outcome.drops:
+                held = slice(None) if exchange.trials is None else on_host(exchange.trials)
+                failed[held] = ((outcome.clients > 0) & (totals.weight == 0))[held]
         if not math.isfinite(self.server["x"].sum().item()):
-            outcome.diverged |= ~self.server["x"].isfinite().all(1).cpu().numpy()
-        if np.count_nonzero(outcome.diverged):
-            self.server = self._where(outcome.diverged, before)
+            failed |= on_host(~self.server["x"].isfinite().all(1))
+        if np.count_nonzero(failed):
+            self.server, outcome.diverged = self._where(failed, before), failed
         return outcome
 
     def _where(self, trials: NDArray[np.bool_], entries: State) -> State:
@@ -135,37 +134,40 @@ class Federation:
     def _attendance(self, exchange: Exchange, cohort: Lanes) -> Lanes:
         if self.asynchronous and exchange.setup:
             cohort = self._lanes_where(np.ones((self.trials, self.population), bool))
-        return (
-            cohort if exchange.trials is None else cohort.select(exchange.trials.cpu().numpy()[cohort.trial])
-        )
+        return cohort if exchange.trials is None else cohort.select(on_host(exchange.trials)[cohort.trial])
 
     def _message(self, exchange: Exchange) -> State:
         return self.server_method.send(exchange.name, self.server) | {
             name: self.server[name] for name in self.buffer_names
         }
 
-    def _count(self, counter: NDArray[np.float64], lanes: Lanes, size: Bytes) -> None:
+    def _per_trial(self, lanes: Lanes) -> NDArray[np.float64]:
+        """How many of the lanes each trial has. A round asks several times, mostly about the same ones."""
+        if self._counted[0] is not lanes:
+            self._counted = lanes, np.bincount(lanes.trial, minlength=self.trials).astype(float)
+        return self._counted[1]
+
+    def _bytes(self, lanes: Lanes, size: Bytes) -> NDArray[np.float64]:
         if isinstance(size, Tensor):
-            counter += np.bincount(lanes.trial, size.cpu().numpy(), self.trials)
-        elif size:
-            counter += size * np.bincount(lanes.trial, minlength=self.trials)
+            return np.bincount(lanes.trial, on_host(size), self.trials).astype(float)
+        return size * self._per_trial(lanes)
 
     def _send_model(self, x: Tensor, lanes: Lanes, round: int, outcome: Outcome) -> None:
         if self.links.downlink is None:
-            self._count(outcome.bytes_down, lanes, payload_bytes({"x": x}) + self.worker.buffer_bytes)
+            outcome.bytes_down += self._bytes(lanes, payload_bytes({"x": x}) + self.worker.buffer_bytes)
             if self.asynchronous:
                 self._hold({"x": x}, lanes)
             return
         for chunk in self.worker.chunks(lanes):
-            held, aim = self.inbox.read(chunk)["x"], chunk.spread({"aimed_at": x})
+            held, aim = self.inbox.read(chunk, "x")["x"], chunk.spread({"aimed_at": x})
             size = self.links.download(aim["aimed_at"], held, chunk.stream, round, chunk.client)
             self.inbox.write(chunk, {"x": held} | (aim if self.asynchronous else {}))
-            self._count(outcome.bytes_down, chunk, size + self.worker.buffer_bytes)
+            outcome.bytes_down += self._bytes(chunk, size + self.worker.buffer_bytes)
 
     def _send_rest(self, message: State, lanes: Lanes, queued: bool, outcome: Outcome) -> None:
         rest = {name: entry for name, entry in message.items() if name != "x"}
         if rest:
-            self._count(outcome.bytes_down, lanes, self._bytes_beside_buffers(rest))
+            outcome.bytes_down += self._bytes(lanes, self._bytes_beside_buffers(rest))
         if rest and queued:
             self._hold(rest, lanes)
 
@@ -210,7 +212,7 @@ class Federation:
                 size = size + sent + self.worker.buffer_bytes
                 reply |= clients.buffers()
                 self._relate_to_server(reply, received, chunk)
-            self._count(outcome.bytes_up, chunk, size)
+            outcome.bytes_up += self._bytes(chunk, size)
             reply["loss"] = clients.mean_loss()
             yield chunk, reply, state
 
@@ -240,7 +242,8 @@ class Federation:
         share = cast(on_device(totals.weight[:, None] / self.total_weight, x.device), x)
         changed = server_step(self.server_method, exchange.name, self.server, Summary(mean, share, round))
         self.server = self.server | (changed if count == self.trials else self._where(heard, changed))
-        np.copyto(outcome.train_loss, mean["loss"].cpu().numpy(), where=heard)
+        loss = on_host(mean["loss"])
+        outcome.train_loss = loss if count == self.trials else np.where(heard, loss, outcome.train_loss)
 
     def state_dict(self) -> State:
         groups = {

@@ -1,6 +1,6 @@
 """The numbers of every round and trial."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedpoint.streams import Indices
 
 COUNTS = ("clients", "dropped", "bytes_up", "bytes_down")
 ROUND_COLUMNS = ("train_loss", *COUNTS, "seconds")
+_FIRST_ROUNDS = 64
 
 
 class Record:
@@ -39,29 +40,43 @@ class Record:
 
 class History:
     def __init__(self, columns: Sequence[str], trials: int) -> None:
-        self.columns, self.rounds, self._blank = list(columns), -1, np.full((len(columns), trials), np.nan)
+        self.columns, self.rounds = list(columns), -1
         self._place = {name: place for place, name in enumerate(columns)}
-        self._rows: list[NDArray[np.float64]] = []
+        # Memory taken anew in each round would push the round's own arrays out of the cache.
+        self._table = np.empty((_FIRST_ROUNDS, len(columns), trials))
         self.drops: list[tuple[int, int, int]] = []
 
-    def append(self, values: Mapping[str, Any]) -> None:
-        self.rounds += 1
-        self._rows.append(self._filled(self._blank, values))
+    @property
+    def _rows(self) -> NDArray[np.float64]:
+        return self._table[: self.rounds + 1]
 
-    def _filled(self, row: NDArray[np.float64], values: Mapping[str, Any]) -> NDArray[np.float64]:
-        row = row.copy()
+    def append(self, values: Mapping[str, Any]) -> None:
+        if self.rounds + 1 == len(self._table):
+            rows, self._table = self._table, np.empty((2 * len(self._table), *self._table.shape[1:]))
+            self._table[: len(rows)] = rows
+        row = self._table[self.rounds + 1]
+        row.fill(np.nan)
+        self._fill(row, values)
+        self.rounds += 1
+
+    def _fill(self, row: NDArray[np.float64], values: Mapping[str, Any]) -> NDArray[np.float64]:
         for name, value in values.items():
             row[self._place[name]] = value
         return row
 
+    def note_drops(self, drops: Set[tuple[int, int]]) -> Indices:
+        """Note the trial and client of the replies left out of the coming row, and count each trial's."""
+        self.drops += [(trial, self.rounds + 1, client) for trial, client in sorted(drops)]
+        return np.bincount([trial for trial, _ in drops], minlength=self._table.shape[2])
+
     def record(self, running: NDArray[np.bool_], late: Mapping[str, Any]) -> Record:
         """The latest round, with `late` values that are not stored."""
-        row = self._filled(self._rows[-1], late) if late else self._rows[-1]
-        return Record(self.rounds, self.columns, row, running)
+        row = self._table[self.rounds]
+        return Record(self.rounds, self.columns, self._fill(row.copy(), late) if late else row, running)
 
     def frame(self, last_rounds: Indices, late: Mapping[str, Any]) -> pd.DataFrame:
         """A row per trial and round, up to each trial's last, which also gets the `late` values."""
-        values = np.array(self._rows).transpose(1, 2, 0)
+        values = self._rows.copy().transpose(1, 2, 0)
         for name, value in late.items():
             values[self._place[name], np.arange(len(last_rounds)), last_rounds] = value
         kept = np.arange(self.rounds + 1) <= last_rounds[:, None]
@@ -74,10 +89,10 @@ class History:
         return np.array(self.drops, np.int64).reshape(-1, 3)
 
     def state_dict(self) -> State:
-        values = torch.from_numpy(np.array(self._rows))
+        values = torch.from_numpy(self._rows)
         return {"history.values": values, "history.drops": torch.from_numpy(self.drop_table())}
 
     def load_state_dict(self, state: State) -> None:
-        self._rows = list(state["history.values"].numpy().copy())
-        self.rounds = len(self._rows) - 1
+        self._table = state["history.values"].numpy().copy()
+        self.rounds = len(self._table) - 1
         self.drops = [tuple(drop) for drop in state["history.drops"].tolist()]

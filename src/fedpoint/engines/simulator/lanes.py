@@ -7,7 +7,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from fedpoint.arrays import on_device
+from fedpoint.arrays import take_rows
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
 from fedpoint.operators.blocks import update_blocks
@@ -36,13 +36,12 @@ class Lanes(NamedTuple):
 
     def spread(self, by_trial: State) -> State:
         """Each lane's row of `[T, ...]` tensors, not to be written to."""
-        if not by_trial:
-            return {}
-        first = next(iter(by_trial.values()))
-        if first.shape[0] == 1:
-            return {name: entry.expand(self.width, *entry.shape[1:]) for name, entry in by_trial.items()}
-        index = on_device(self.trial, first.device)
-        return {name: entry.index_select(0, index) for name, entry in by_trial.items()}
+        return {
+            name: entry.expand(self.width, *entry.shape[1:])
+            if entry.shape[0] == 1
+            else take_rows(entry, self.trial)
+            for name, entry in by_trial.items()
+        }
 
 
 class LaneStore:
@@ -55,27 +54,21 @@ class LaneStore:
         self.tensors = {
             name: entry[:, None].repeat_interleave(population, 1) for name, entry in start.items()
         }
+        self._rows = {name: table.flatten(0, 1) for name, table in self.tensors.items()}
 
-    def read(self, lanes: Lanes) -> State:
-        """A copy of the lanes' rows."""
+    def read(self, lanes: Lanes, *names: str) -> State:
+        """A copy of the lanes' rows in the named tensors, or in all."""
         if not self.tensors:
             return {}
-        index = on_device(
-            lanes.trial * self.population + lanes.client, next(iter(self.tensors.values())).device
-        )
-        return {name: table.flatten(0, 1).index_select(0, index) for name, table in self.tensors.items()}
+        cells = lanes.trial * self.population + lanes.client
+        return {name: take_rows(self._rows[name], cells) for name in names or self._rows}
 
     def write(self, lanes: Lanes, rows: State, keep: NDArray[np.bool_] | None = None) -> None:
         """Store the lanes' rows, or those that `keep` marks."""
         if keep is not None:
             lanes, rows = lanes.select(keep), {name: row[np.flatnonzero(keep)] for name, row in rows.items()}
         for name, row in rows.items():
-            update_blocks(
-                self.tensors[name],
-                on_device(lanes.trial, row.device),
-                on_device(lanes.client, row.device),
-                row,
-            )
+            update_blocks(self.tensors[name], lanes.trial, lanes.client, row)
 
 
 def _check_fits(size: int, device: torch.device, what: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from fedpoint import streams
 from fedpoint.conditions.participation import Participation
@@ -123,7 +124,7 @@ class Simulation(Options):
 
     @property
     def _finished(self) -> bool:
-        return self._history.rounds >= self.rounds or not self._federation.running.any()
+        return self._history.rounds >= self.rounds or not np.count_nonzero(self._federation.running)
 
     def _records(self) -> Generator[Record, None, None]:
         self._keeper.open(self.load_state_dict)
@@ -165,8 +166,7 @@ class Simulation(Options):
             except NoRows:
                 if self._federation.asynchronous:
                     raise
-                zero = np.zeros(self._federation.trials)
-                return Outcome(zero.astype(np.int64), zero + np.nan, zero, zero, zero > 0)
+                return Outcome(np.zeros(self._federation.trials))
         with self._own_randomness("training", round):
             return self._federation.run_round(round)
 
@@ -176,23 +176,22 @@ class Simulation(Options):
         outcome = self._train(round)
         if self._certifier is not None:
             self._certifier.schedules.note(round)
-        values = {
-            name: getattr(outcome, name) for name in ("train_loss", "clients", "bytes_up", "bytes_down")
-        }
-        values["dropped"] = (
-            np.bincount([trial for trial, _ in outcome.drops], minlength=federation.trials)
-            if outcome.drops
-            else 0
-        )
-        self._history.drops += [(trial, round + 1, client) for trial, client in sorted(outcome.drops)]
         self._last_rounds += federation.running
-        self._stops[outcome.diverged] = _DIVERGED
+        if outcome.diverged is not None:
+            self._stop(outcome.diverged, _DIVERGED)
         if self.tolerance is not None and self._certifier is not None:
             close = self._certifier.certificates(federation.server["x"]) <= self.tolerance
-            self._stops[close & (self._stops == _RUNNING)] = _CONVERGED
-        federation.running = self._stops == _RUNNING
-        values |= self._observe(round + 1)
-        self._history.append(values | {"seconds": time.perf_counter() - began})
+            self._stop(close & federation.running, _CONVERGED)
+        values: dict[str, Any] = self._observe(round + 1)
+        values["dropped"] = self._history.note_drops(outcome.drops) if outcome.drops else 0
+        values["train_loss"], values["clients"] = outcome.train_loss, outcome.clients
+        values["bytes_up"], values["bytes_down"] = outcome.bytes_up, outcome.bytes_down
+        values["seconds"] = time.perf_counter() - began
+        self._history.append(values)
+
+    def _stop(self, trials: NDArray[np.bool_], reason: int) -> None:
+        self._stops[trials] = reason
+        self._federation.running = self._stops == _RUNNING
 
     def _move_to(self, round: int) -> None:
         """Take up the drifting data as it was after this round."""

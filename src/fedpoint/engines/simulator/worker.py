@@ -32,6 +32,7 @@ class Worker(ABC):
     def __init__(self, data: ClientData, method: Method, plan: Plan, seed: int, dtype: torch.dtype) -> None:
         self.data, self.method, self.plan, self.seed = data, method, plan, seed
         self.device, self.dtype = data.target.device, dtype
+        self._known_limits: dict[int, tuple[int, int]] = {}
 
     def use(self, data: ClientData) -> None:
         self.data = data
@@ -45,13 +46,21 @@ class Worker(ABC):
     def clients(self, lanes: Lanes, round: int, message: State) -> "Chunk":
         """A chunk of lanes, which start from the buffers in `message`."""
 
+    def _limits(self, size: int) -> tuple[int, int]:
+        """The largest batch and the most lanes of a chunk whose first client has this many rows."""
+        if size not in self._known_limits:
+            batch = self.method.largest_batch(size)
+            planned = batch * self.method.typical_steps(size)
+            self._known_limits[size] = (
+                batch,
+                min(self.plan.lanes(batch), max(1, _MOST_PLANNED_ROWS // planned)),
+            )
+        return self._known_limits[size]
+
     def chunks(self, lanes: Lanes) -> Iterator[Lanes]:
         first = 0
         while first < lanes.width:
-            size = int(lanes.sizes[first])
-            batch = self.method.largest_batch(size)
-            planned = batch * self.method.typical_steps(size)
-            most = min(self.plan.lanes(batch), max(1, _MOST_PLANNED_ROWS // planned))
+            batch, most = self._limits(int(lanes.sizes[first]))
             width = even_width(lanes.width - first, most)
             if 2 * lanes.sizes[first + width - 1] <= batch:
                 alike = int(np.count_nonzero(2 * lanes.sizes[first : first + width] > batch))
