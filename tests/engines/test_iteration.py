@@ -117,3 +117,19 @@ def test_the_tracking_example_stays_within_its_guarantee():
     assert names["bound"].rms[1] == pytest.approx((4 * (0.3 + 0.7 * 0.49) + 0.7 * 8 * 2e-4) ** 0.5)
     assert (names["observed"].to_numpy() <= names["bound"].rms.to_numpy())[5:].all()
     assert names["bound"].rms.iloc[-1] < 3 * names["observed"].iloc[-1]
+
+
+@pytest.mark.parametrize("shape, trials", [((3,), 1), ((3, 5000), 2), ((3, 30_000), 2)])
+def test_every_step_is_measured_however_many_are_gathered(shape, trials):
+    steps = 700 if trials == 1 else 4
+    result = fp.iterate(lambda x: x * 0.99, np.ones(shape), steps=steps, trials=trials, fixed_point=0)
+    lengths = np.prod(shape) ** 0.5 * 0.99**result.history.step
+    assert_allclose(result.history.distance, lengths)
+    assert_allclose(result.history.residual, 0.01 * lengths)
+
+
+def test_a_function_may_reuse_its_output():
+    out = torch.empty(2, dtype=torch.float64)
+    halve = ops.Operator(lambda x: torch.div(x, 2, out=out))
+    result = fp.iterate(ops.relax(halve, 0.5) @ halve, [8.0, 0.0], steps=1)
+    assert result.x.tolist() == [[3, 0]]

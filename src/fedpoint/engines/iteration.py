@@ -15,14 +15,15 @@ from fedpoint import streams
 from fedpoint.conditions.noise import Noise
 from fedpoint.conditions.participation import Buffered, Participation, Trace
 from fedpoint.errors import InputError, NoGuarantee, check_count, check_number
-from fedpoint.operators import Operator, update_blocks
+from fedpoint.operators import Operator
 from fedpoint.operators.operator import finite_floats, fitted
 from fedpoint.theory.iteration import Setting, guarantee
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ENTRIES_DRAWN_AHEAD = 2**16
+_ENTRIES_AT_ONCE = 2**16
+_STEPS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,25 +95,50 @@ def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
     """The last states, and as `[1 or 2, steps + 1, trials]` the residuals and any distances."""
     operator_at, start, steps, participation, noise, fixed_point_at, *_ = setting
     x = start.expand(trials, *start.shape).clone(memory_format=torch.contiguous_format)
-    precise = torch.promote_types(x.dtype, torch.float32)
-    lengths = x.new_empty(1 + (fixed_point_at is not None), steps + 1, trials, dtype=precise)
-    draws = _draws(x, participation, noise, seed, steps)
+    blocks = x.flatten(0, 1)
+    lengths = _Lengths(x, (steps + 1) * (1 + (fixed_point_at is not None)))
+    draws, everyone = _draws(x, participation, noise, seed, steps), type(participation) is Participation
     current, target = operator_at(0), None if fixed_point_at is None else fixed_point_at(0)
     for step in range(steps + 1):
         image = current.batched(x)
-        _measure(x - image, lengths[0, step])
+        lengths.note(x, image)
         if target is not None:
-            _measure(x - target, lengths[1, step])
+            lengths.note(x, target)
         if step == steps:
             break
-        trial, block, errors = next(draws)
-        values = image.flatten(0, 1).index_select(0, block.add(trial, alpha=len(start)))
-        update_blocks(x, trial, block, values if errors is None else values.add_(errors))
+        if everyone and noise is None:
+            x.copy_(image)
+        else:
+            chosen, errors = next(draws)
+            values = image.flatten(0, 1).index_select(0, chosen)
+            blocks.index_copy_(0, chosen, values if errors is None else values.add_(errors))
         if step and fixed_point_at is not None:
             target = fixed_point_at(step)
         if step + 1 < steps:
             current = operator_at(step + 1)
-    return x, lengths
+    return x, lengths.values.view(steps + 1, -1, trials).transpose(0, 1)
+
+
+class _Lengths:
+    """Each trial's length of `count` differences. Small ones are gathered, and measured in one call."""
+
+    def __init__(self, x: Tensor, count: int) -> None:
+        self.values = x.new_empty(count, len(x), dtype=torch.promote_types(x.dtype, torch.float32))
+        self._gathered = x.new_empty(min(count, _span(x)), *x.shape)
+        self._slots, self._noted = self._gathered.unbind(), 0
+
+    def note(self, x: Tensor, y: Tensor) -> None:
+        slot = self._noted % len(self._slots)
+        torch.sub(x, y, out=self._slots[slot])
+        self._noted += 1
+        if slot + 1 == len(self._slots) or self._noted == self.values.shape[0]:
+            out = self.values[self._noted - slot - 1 : self._noted]
+            torch.linalg.vector_norm(self._gathered[: slot + 1].flatten(2), dim=2, dtype=out.dtype, out=out)
+
+
+def _span(x: Tensor) -> int:
+    """How many steps' worth of states fit in the cache."""
+    return min(max(1, _ENTRIES_AT_ONCE // x.numel()), _STEPS_AT_ONCE)
 
 
 def _guarantee(setting: Setting, seed: int, recorded: Tensor, delta: float) -> pd.DataFrame:
@@ -131,33 +157,29 @@ def _guarantee(setting: Setting, seed: int, recorded: Tensor, delta: float) -> p
 
 def _draws(
     x: Tensor, participation: Participation, noise: Noise | None, seed: int, steps: int
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """For each step, the trial and block of each update, and its error.
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """For each step, each update's place among the blocks of all trials, and its error.
 
     None of this depends on the state, so small problems draw many steps in one call.
     """
     trials, blocks, size = np.arange(len(x)), x.shape[1], x[0, 0].numel()
-    span = max(1, _ENTRIES_DRAWN_AHEAD // x.numel())
-    for first in range(0, steps, span):
-        ahead = range(first, min(first + span, steps))
-        cohorts = [participation.draw(seed, trials, step, blocks, {}) for step in ahead]
-        counts = [len(cohort.trial) for cohort in cohorts]
-        pairs = torch.from_numpy(np.concatenate([cohort[:2] for cohort in cohorts], axis=1)).to(x.device)
+    for first in range(0, steps, _span(x)):
+        ahead = range(first, min(first + _span(x), steps))
+        cohorts = [participation.draw(seed, trials, step, blocks, {})[:2] for step in ahead]
+        counts = [len(trial) for trial, _ in cohorts]
+        trial, block = map(np.concatenate, zip(*cohorts, strict=True))
+        row = trial * blocks + block
         errors: Sequence[Tensor | None] = [None] * len(ahead)
         if noise is not None:
-            keys = np.concatenate(
-                [
-                    streams.keys(seed, "noise", at.trial, step, at.client)
-                    for step, at in zip(ahead, cohorts, strict=True)
-                ]
+            every = streams.keys(seed, "noise", trials[:, None], ahead, np.arange(blocks))
+            keys = every.reshape(len(ahead), -1)[np.arange(len(ahead)).repeat(counts), row]
+            scale = 1.0 if callable(noise.scale) else noise.scale
+            errors = drawn = (
+                noise.sample_at_scale(keys, size, scale, x).view(len(keys), *x.shape[2:]).split(counts)
             )
-            drawn = noise.sample_at_scale(keys, size, 1.0, x).view(len(keys), *x.shape[2:]).split(counts)
-            errors = [each.mul_(noise.scale_at(step)) for step, each in zip(ahead, drawn, strict=True)]
-        yield from zip(pairs[0].split(counts), pairs[1].split(counts), errors, strict=True)
-
-
-def _measure(differences: Tensor, out: Tensor) -> None:
-    torch.linalg.vector_norm(differences.flatten(1), dim=1, dtype=out.dtype, out=out)
+            if callable(noise.scale):
+                torch._foreach_mul_(drawn, [noise.scale_at(step) for step in ahead])
+        yield from zip(torch.from_numpy(row).to(x.device).split(counts), errors, strict=True)
 
 
 def _history(lengths: Tensor) -> pd.DataFrame:

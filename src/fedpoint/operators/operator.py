@@ -139,6 +139,8 @@ class _OverTrials:
         # The function gets copies, since it may work in place.
         if self.batched:
             return self._checked(x.clone())
+        if x.shape[0] == 1 and math.isfinite(x.sum()):
+            return torch.stack([self._checked(x[0].clone())])
         if self.mappable and len(x) > 1:
             try:
                 return torch.vmap(self._checked)(x.clone()).detach()
@@ -151,14 +153,15 @@ class _OverTrials:
 
     def _checked(self, x: Tensor) -> Tensor:
         result = self.function(x)
-        if isinstance(result, np.ndarray | list | tuple):
+        if not isinstance(result, Tensor) and isinstance(result, np.ndarray | list | tuple):
             result = as_floats(result)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise InputError(
                 f"The function must return a tensor of its argument's shape {list(x.shape)}, not {found}."
             )
-        return result.detach().to(x)
+        alike = result.dtype == x.dtype and result.device == x.device
+        return result if alike and not result.requires_grad else result.detach().to(x)
 
 
 def as_floats(values: Any) -> Tensor:
