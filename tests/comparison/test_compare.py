@@ -9,6 +9,7 @@ from scipy import stats
 
 import fedpoint as fp
 from fedpoint.comparison import running
+from fedpoint.models.problem import ConvexProblem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Widen the grid")
 
@@ -170,3 +171,16 @@ def test_mistakes_are_refused_before_any_round(options, message, runs):
     with pytest.raises(fp.InputError, match=message):
         on_a_line(**options)
     assert not runs
+
+
+def test_the_optimum_is_solved_once_for_all_runs(monkeypatch):
+    solved, solve = [], ConvexProblem.optimum
+    monkeypatch.setattr(ConvexProblem, "optimum", lambda problem: solved.append(1) or solve(problem))
+    methods = {"one": fp.FedAvg(local_steps=1), "two": fp.FedAvg(local_steps=2)}
+    for count, target in enumerate((3, 7), 1):
+        clients = [at(-1), at(target)]
+        comparison = fp.compare(
+            fp.Ridge(1, l2=1, bias=False), clients, methods, rounds=1, grid={"lr": [0.1, 0.2]}
+        )
+        assert len(solved) == count
+        assert list(comparison.history.query("round == 0").distance) == pytest.approx([(target - 1) / 4] * 2)

@@ -92,3 +92,22 @@ def test_data_that_is_not_finite_has_no_optimum():
     problem = pooled(fp.Ridge(1), np.array([[1.0], [np.nan]]), np.ones(2), [1, 1])
     assert problem.optimum().isnan().all()
     assert np.isfinite(problem.client_smoothness).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("rows, features, classes", [(30_000, 60, 2), (8000, 30, 4), (500, 400, 2)])
+def test_a_costly_hessian_is_not_formed_for_all_rows(rows, features, classes, monkeypatch):
+    x, y = datasets.make_classification(rows, features, n_informative=8, n_classes=classes, random_state=0)
+    x[:, 0] = np.arange(rows) == 1  # A rare category, which a sample of the rows misses.
+    model = fp.Logistic(features) if classes == 2 else fp.Softmax(features, classes)
+    formed, hessian = [0], model.hessian
+    monkeypatch.setattr(
+        model, "hessian", lambda z, block: formed.append(len(block.x[0])) or hessian(z, block)
+    )
+    problem = pooled(model, x, y)
+    optimum = problem.optimum()
+    reference = linear_model.LogisticRegression(
+        C=1e3 / rows, fit_intercept=False, solver="newton-cg", tol=1e-13
+    )
+    assert_allclose(optimum, flat(reference.fit(with_ones(x), y).coef_), atol=1e-9)
+    assert gradient_norm(problem, optimum) < 1e-14
+    assert max(formed) < rows / 10

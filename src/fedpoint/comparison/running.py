@@ -13,6 +13,7 @@ import torch
 from fedpoint.comparison import grids
 from fedpoint.comparison.outcome import Comparison, higher_is_better
 from fedpoint.engines.simulator.evaluation import TrainingLoss
+from fedpoint.engines.simulator.optimum import sharing_optima
 from fedpoint.engines.simulator.simulation import simulate
 from fedpoint.engines.simulator.trial_models import ModelSource
 from fedpoint.errors import InputError, check_choice, check_count
@@ -24,6 +25,7 @@ _MOST_STACKED_VALUES = 2**27
 """Of one kind of state in a run. A larger grid is cut into several runs."""
 
 
+@sharing_optima()
 def compare(
     model: ModelSource,
     clients: Any,
@@ -79,7 +81,7 @@ def compare(
     directions = {} if select in ("loss", "accuracy") else {select: criterion.maximize}
     comparison = Comparison(results, chosen, edges, tuning, criterion.name, test is not None, directions)
     for remark in comparison.warnings:
-        warnings.warn(remark, stacklevel=2)
+        warnings.warn(remark, stacklevel=3)
     return comparison
 
 

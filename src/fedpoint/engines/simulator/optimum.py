@@ -1,5 +1,9 @@
 """What is known of a run on a built-in convex model: constants, distance to the optimum, certificate."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,6 +18,18 @@ from fedpoint.models.problem import ConvexProblem
 from fedpoint.theory.certificate import certificate
 from fedpoint.theory.federated import Schedules
 
+_solved: ContextVar[dict[tuple[object, ...], Tensor] | None] = ContextVar("solved", default=None)
+
+
+@contextmanager
+def sharing_optima() -> Iterator[None]:
+    """Within this, runs on one problem solve for its optimum once."""
+    token = _solved.set({})
+    try:
+        yield
+    finally:
+        _solved.reset(token)
+
 
 class Reference:
     def __init__(self, assembly: Assembly, schedules: Schedules) -> None:
@@ -21,10 +37,18 @@ class Reference:
         self.assembly, self.drift, self.model = assembly, assembly.drift, assembly.objective.convex
         self.strongly_convex, self.schedules = self.model.l2 > 0, schedules
         self.first = self.problem = self._problem_of(assembly.data)
-        self.optimum = self.problem.optimum() if self.strongly_convex else None
+        self.optimum = self._first_optimum() if self.strongly_convex else None
         self.trained_on: dict[int, int] = {}
         """A digest of each round's drifting data."""
         self._note(0, assembly.data)
+
+    def _first_optimum(self) -> Tensor:
+        if (solved := _solved.get()) is None:
+            return self.first.optimum()
+        problem = repr(self.model), self.model.l2, self.assembly.options.weights, _digest(self.assembly.data)
+        if problem not in solved:
+            solved[problem] = self.first.optimum()
+        return solved[problem]
 
     def _problem_of(self, data: ClientData) -> ConvexProblem:
         assert isinstance(data, Pool)
