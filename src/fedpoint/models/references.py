@@ -5,7 +5,8 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import islice
 from numbers import Number
@@ -26,6 +27,7 @@ _LIST_WRITERS = ("append", "extend", "pop", "clear")
 _MOST_VALUES = 20_000
 _MOST_ITEMS = 2_000
 _SAMPLED_ENTRIES = 4096
+_WHOLE_PACKAGES = ContextVar("whole_packages", default=False)
 
 
 class Found(NamedTuple):
@@ -39,19 +41,46 @@ def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
-def _is_installed(module: ModuleType) -> bool:
-    """Such a module's globals are caches and registries, which say nothing of a run."""
-    return is_library(vars(module).get("__name__")) or "-packages" in str(vars(module).get("__file__"))
+def _is_installed(namespace: dict[str, Any]) -> bool:
+    """Such a module's globals are mostly caches and registries, which say nothing of a run."""
+    return is_library(namespace.get("__name__")) or "-packages" in str(namespace.get("__file__"))
+
+
+@contextmanager
+def through_whole_packages() -> Iterator[None]:
+    """Let walks follow whatever installed code names, as the digests in some checkpoints do."""
+    token = _WHOLE_PACKAGES.set(True)
+    try:
+        yield
+    finally:
+        _WHOLE_PACKAGES.reset(token)
 
 
 def is_users_function(value: Any) -> bool:
     return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__"))
 
 
+def _inner_code(code: CodeType) -> Iterator[CodeType]:
+    return (one for one in code.co_consts if isinstance(one, CodeType))
+
+
 @lru_cache(maxsize=4096)
-def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The names and strings in some code, and the names of what it assigns or appends to."""
-    named, written = {*code.co_names, *(one for one in code.co_consts if isinstance(one, str))}, set()
+def _words(code: CodeType) -> frozenset[str]:
+    """The names and strings in some code."""
+    strings = (one for one in code.co_consts if isinstance(one, str))
+    return frozenset(code.co_names).union(strings, *map(_words, _inner_code(code)))
+
+
+@lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> frozenset[str]:
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return own.union(*map(_global_names, _inner_code(code)))
+
+
+@lru_cache(maxsize=4096)
+def _written_names(code: CodeType) -> frozenset[str]:
+    """The names of what some code assigns or appends to."""
+    written = set()
     latest: dict[Any, str] = {}
     for step in dis.get_instructions(code):
         # In `self.log[key] = value` the store starts at the same column as `self.log` does.
@@ -62,24 +91,25 @@ def _words(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
             written.add(step.argval)
         elif step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF"):
             latest[column] = step.argval
-    inner = [_words(one) for one in code.co_consts if isinstance(one, CodeType)]
-    return frozenset(named.union(*(one[0] for one in inner))), frozenset(
-        written.union(*(one[1] for one in inner))
-    )
+    return frozenset(written).union(*map(_written_names, _inner_code(code)))
 
 
 class Walk:
     """Closures, globals and items, and those attributes and keys that the code met on the way names.
 
-    The tensors of `own` are left out. Without `scratch`, so is whatever the code itself writes to, as a log.
+    The tensors of `own` are left out, and the code that an installed module imports. Without `scratch`, so is
+    whatever the code itself writes to, as a log, and whatever an installed module could fill, as a registry.
     """
 
     def __init__(self, roots: Iterable[Any], own: nn.Module | None = None, scratch: bool = True) -> None:
         self.found = [Found("", root, None) for root in roots]
         self._own = set() if own is None else set(map(id, own.modules()))
         self._names, self._written, self._scratch = set(_IMPLIED_NAMES), set[str](), scratch
+        self._whole = _WHOLE_PACKAGES.get()
         self._holders: list[tuple[Any, set[str]]] = []
         opened: set[int] = set()
+        if own is not None and not self._whole:
+            opened |= {id(table) for part in own.modules() for table in (part._parameters, part._buffers)}
         done = 0
         while done < min(len(self.found), _MOST_VALUES):
             value, done = self.found[done].value, done + 1
@@ -88,11 +118,13 @@ class Walk:
                 self._open(value)
             if done == len(self.found):  # Code found later may name more of what was found earlier.
                 for holder, taken in self._holders:
-                    self._take(holder, sorted((holder.keys() & self._names) - taken))
-                    taken |= holder.keys() & self._names
+                    if named := (_plain_kind(holder).keys(holder) & self._names) - taken:
+                        self._take(holder, sorted(named))
+                        taken |= named
 
     def _take(self, holder: Any, keys: Iterable[Any]) -> None:
-        self._add(Found(key, holder[key], partial(holder.get, key)) for key in islice(keys, _MOST_ITEMS))
+        reads = ((key, partial(_plain_kind(holder).get, holder, key)) for key in islice(keys, _MOST_ITEMS))
+        self._add(Found(key, holder[key] if self._whole else read(), read) for key, read in reads)
 
     def _add(self, found: Iterable[Found]) -> None:
         self.found += (one for one in found if self._scratch or one.name not in self._written)
@@ -118,20 +150,35 @@ class Walk:
             self._holders += [
                 (vars(kind), set()) for kind in value.__mro__ if not is_library(kind.__module__)
             ]
-        elif not (isinstance(value, ModuleType) and _is_installed(value)):
+        elif not (isinstance(value, ModuleType) and _is_installed(vars(value))):
             self._open_object(value)
 
     def _open_function(self, function: FunctionType) -> None:
         code = function.__code__
         if is_users_function(function):
-            named, written = _words(code)
-            self._names |= named | {"training"}
-            self._written |= written
-            self._take(function.__globals__, sorted(function.__globals__.keys() & _global_names(code)))
+            self._names |= _words(code) | {"training"}
+            if not self._scratch:
+                self._written |= _written_names(code)
+            namespace = function.__globals__
+            if _is_installed(namespace) and not self._whole:
+                # Its words hold its globals' names, and need no disassembly.
+                names = {name for name in namespace.keys() & _words(code) if self._follows(name, namespace)}
+            else:
+                names = namespace.keys() & _global_names(code)
+            self._take(namespace, sorted(names))
             self._follow(*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 self._add([Found(name, cell.cell_contents, partial(getattr, cell, "cell_contents"))])
+
+    def _follows(self, name: str, namespace: dict[str, Any]) -> bool:
+        """Whether a global of an installed module counts."""
+        value = namespace[name]
+        if name.startswith("__"):  # Such as the module's path, which differs between machines.
+            return False
+        if isinstance(value, FunctionType):
+            return value.__globals__ is namespace
+        return isinstance(value, PLAIN) or (self._scratch and not isinstance(value, type | ModuleType))
 
     def _open_object(self, value: Any) -> None:
         kind = type(value)
@@ -149,10 +196,9 @@ class Walk:
                 self._follow(*value.parameters(recurse=False), *value.buffers(recurse=False))
 
 
-@lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> frozenset[str]:
-    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
-    return own.union(*(_global_names(one) for one in code.co_consts if isinstance(one, CodeType)))
+def _plain_kind(holder: Any) -> Any:
+    """The type to read a mapping through. A subclass of dict may build or import its values when asked."""
+    return dict if isinstance(holder, dict) else type(holder)
 
 
 def _mark(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What makes a simulation the same run, and the checkpoint that is kept under that identity."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,8 @@ from fedpoint.engines.simulator.options import Options
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
 from fedpoint.models.layout import named_tensors
+from fedpoint.models.references import through_whole_packages
+from fedpoint.results.storage import StrPath
 
 _FREE_TO_CHANGE = ("mode", "chunk", "compile", "device", "workers")
 _NOT_SETTINGS = ("rounds", "test", "checkpoint", "progress")
@@ -74,7 +77,7 @@ class Keeper:
         folder, rounds = self.options.checkpoint, self.options.rounds
         if folder is None or self.checkpoint is not None or not self.options.leads:
             return
-        checkpoint, self._saved_rounds = Checkpoint(folder, self.identity.course), None
+        checkpoint, self._saved_rounds = self._claim(folder), None
         try:
             if (state := checkpoint.load()) is not None:
                 if (done := len(state["history.values"]) - 1) > rounds:
@@ -88,6 +91,17 @@ class Keeper:
             checkpoint.close()
             raise
         self.checkpoint, self.run_id = checkpoint, checkpoint.run_id
+
+    def _claim(self, folder: StrPath) -> Checkpoint:
+        try:
+            return Checkpoint(folder, self.identity.course)
+        except InputError:
+            # A checkpoint's digests may cover installed packages whole. A failure there is just no match.
+            wider = Identity(self.identity.assembly, self.identity.method, self.identity.test)
+            with suppress(Exception), through_whole_packages():
+                checkpoint, self.identity = Checkpoint(folder, wider.course), wider
+                return checkpoint
+            raise
 
     def save(self, rounds: int, state: Callable[[], State]) -> None:
         """Save the state after that many rounds, unless the folder holds it already."""
