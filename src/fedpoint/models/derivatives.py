@@ -44,13 +44,29 @@ def stacked(objective: Objective) -> LossFunction:
     return loss
 
 
+def _gradients(
+    loss: Tensor, inputs: Sequence[Tensor], seed: Tensor | None, create_graph: bool = False
+) -> Sequence[Tensor | None]:
+    if not loss.requires_grad:  # A branch of the model may use no trainable parameter at all.
+        return [None] * len(inputs)
+    return torch.autograd.grad(loss, inputs, seed, create_graph=create_graph, allow_unused=True)
+
+
+def _dense(gradients: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros_like(tensor)
+        if gradient is None
+        else gradient.to_dense()
+        if gradient.is_sparse
+        else gradient
+        for gradient, tensor in zip(gradients, inputs, strict=True)
+    ]
+
+
 def _differentiate(
     loss: Tensor, inputs: Sequence[Tensor], seed: Tensor | None, create_graph: bool = False
 ) -> list[Tensor]:
-    if not loss.requires_grad:  # A branch of the model may use no trainable parameter at all.
-        return [torch.zeros_like(tensor) for tensor in inputs]
-    gradients = torch.autograd.grad(loss, inputs, seed, create_graph=create_graph, materialize_grads=True)
-    return [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients]
+    return _dense(_gradients(loss, inputs, seed, create_graph), inputs)
 
 
 @torch.enable_grad()
@@ -61,18 +77,19 @@ def loss_and_gradients(
     inputs = [parameter.detach().requires_grad_() for parameter in parameters]
     loss = function(inputs, *rest)
     if isinstance(function, Objective) and function.opaque:
-        return [loss.detach(), *torch._foreach_mul(_as_a_plain_loop(function, loss, inputs), seed)]
+        gradients = _dense(unscaled_gradients(function, loss, inputs), inputs)
+        return [loss.detach(), *torch._foreach_mul(gradients, seed)]
     return [loss.detach(), *_differentiate(loss, inputs, seed)]
 
 
-def _as_a_plain_loop(objective: Objective, loss: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    """The gradients, unscaled, since hooks and custom backward passes need not be linear."""
+def unscaled_gradients(objective: Objective, loss: Tensor, inputs: list[Tensor]) -> Sequence[Tensor | None]:
+    """The gradients as a plain loop gets them. Hooks and custom backward passes need not be linear."""
     for index, hook in objective.gradient_hooks:
         inputs[index].register_hook(hook)
     if not (objective.reentrant and loss.requires_grad):
-        return _differentiate(loss, inputs, None)
+        return _gradients(loss, inputs, None)
     loss.backward()
-    return [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in inputs]
+    return [one.grad for one in inputs]
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from fedpoint.errors import InputError
 from fedpoint.models.objective import Objective
 
 _SAMPLED_ENTRIES = 1024
+_LIVE_OUTPUTS = 3
+"""A layer's input and output, and one more for a shortcut around it."""
+_LOOKUPS = ("EmbeddingBackward0", "EmbeddingBagBackward0")
 _BROADCAST = "Using a target size"
 
 
@@ -31,7 +34,8 @@ class FirstCall:
         python, draws = self._python_state(), generator_state(objective.device)
 
         self._kept: dict[int, int] = {}
-        with refusing_misfits(leaves), torch.enable_grad():
+        self._largest_unkept = 0
+        with refusing_misfits(leaves), torch.enable_grad(), self._measuring_outputs():
             nodes = _nodes(self._measured(parameters, buffers, leaves))
 
         self.python_state = self._python_state() != python or self._fills_buffers(leaves)
@@ -46,8 +50,26 @@ class FirstCall:
         self.moving_parameters = [] if still else list(frozen)
         for tensor in (*parameters, *objective.tensors.values()):
             self._kept.pop(tensor.untyped_storage().data_ptr() if _is_dense(tensor) else 0, None)
-        self.row_bytes = max(sum(self._kept.values()), sum(leaf.nbytes for leaf in leaves)) // len(leaves[0])
+        held = (
+            sum(self._kept.values()),
+            _LIVE_OUTPUTS * self._largest_unkept,
+            sum(one.nbytes for one in leaves),
+        )
+        self.row_bytes = max(held) // len(leaves[0])
         self._read_graph(nodes, parameters)
+
+    def _measuring_outputs(self) -> ExitStack:
+        """The backward pass keeps nothing of a frozen backbone, whose activations still need room."""
+
+        def note(part: nn.Module, inputs: Any, output: Any) -> None:
+            if type(output) is Tensor and _is_dense(output) and not output.requires_grad:
+                self._largest_unkept = max(self._largest_unkept, output.nbytes)
+
+        hooks = ExitStack()
+        for part in self.objective.module.modules():
+            if not (part._modules or isinstance(part, torch.jit.ScriptModule)):
+                hooks.enter_context(part.register_forward_hook(note))
+        return hooks
 
     def _measured(self, parameters: list[Tensor], buffers: list[Tensor], leaves: list[Tensor]) -> Tensor:
         def keep(tensor: Tensor) -> Tensor:
@@ -107,6 +129,9 @@ class FirstCall:
         lookups = [node for node in nodes if _kind(node) == "EmbeddingBackward0"]
         self.padding_index = any(0 <= node._saved_padding_idx < 2**63 for node in lookups)
         self.counts_rows = any(node._saved_scale_grad_by_freq for node in lookups)
+        sources = (node.next_functions[0][0] for node in nodes if _kind(node) in _LOOKUPS)
+        self.direct_lookups = all(_kind(source) == "AccumulateGrad" for source in sources)
+        """Whether every table that is looked up is a parameter itself, and not computed from one."""
         for key in reached.keys() - own:
             self._refuse_if_it_outlives_the_call(reached[key])
 

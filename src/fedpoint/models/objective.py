@@ -58,6 +58,8 @@ class Objective:
         self._takes_labels = losses.is_cross_entropy(self.given_loss)
         # What the survey finds out.
         self.opaque = self.reentrant = self.swaps_data = self.padding_index = False
+        self.large_tables: Sequence[nn.Module] = ()
+        """The embeddings whose gradients are best kept as the few rows that a batch looks up."""
 
         # A model in training mode keeps its parts' modes, so that a backbone can be held in eval mode.
         parts = list(self.module.modules())
@@ -124,6 +126,9 @@ class Objective:
             else nullcontext()
         )
 
+    def sparse_lookups(self) -> AbstractContextManager[None]:
+        return _flipped(self.large_tables, "sparse", True) if self.large_tables else nullcontext()
+
     def batch(self, leaves: Sequence[Tensor]) -> Any:
         return trees.rebuild(self.structure, iter(leaves))
 
@@ -181,6 +186,8 @@ class Objective:
         return self.plain_labels or self.entry_loss is not None
 
     def loss(self, output: Tensor, target: Tensor, row_weights: Tensor | None = None) -> Tensor:
+        if self.plain_labels and self.opaque:  # It is never stacked or traced, so one fused call is fastest.
+            return losses.cross_entropy(output, target)
         if self.plain_labels:
             likelihoods = losses.log_likelihoods(output, target)
             return -(
@@ -207,16 +214,20 @@ class Objective:
             self._train()
 
 
-@contextmanager
-def switched_off(parts: Sequence[nn.Module]) -> Iterator[None]:
+def switched_off(parts: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """Put parts that are in training mode into eval mode for a while."""
+    return _flipped(parts, "training", False)
+
+
+@contextmanager
+def _flipped(parts: Sequence[nn.Module], flag: str, value: bool) -> Iterator[None]:
     for part in parts:
-        vars(part)["training"] = False
+        vars(part)[flag] = value
     try:
         yield
     finally:
         for part in parts:
-            vars(part)["training"] = True
+            vars(part)[flag] = not value
 
 
 def _find_slots(parts: Sequence[nn.Module], tensors: dict[str, Tensor]) -> dict[str, Slots]:

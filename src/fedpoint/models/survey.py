@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +20,14 @@ from fedpoint.models.objective import Objective, switched_off
 # Beyond this a step is bound by arithmetic, and a trial with two lanes might not fit in memory.
 _LARGEST_STACKABLE_BYTES = 2**31
 _TRIAL_ROWS = 4
+_SMALLEST_SPARSE_TABLE = 2**16
 _DISAGREES = "stacking changes the model's loss or gradient"
 
 
 @dataclass(frozen=True)
 class Survey:
     row_bytes: int
-    """The activations that the backward pass keeps, per row of a batch."""
+    """The activations that a step holds at once, per row of a batch."""
     convolutions: bool = False
     moving: Sequence[str] = ()
     """The buffers and frozen parameters that training may change."""
@@ -39,6 +41,8 @@ class Survey:
     """Whether rows of weight zero can fill up a batch without changing the result."""
     differentiates: bool = False
     """Whether the objective takes gradients itself, so that it needs autograd in evaluation too."""
+    table_bytes: int = 0
+    """The size of the embedding tables of which a plain step touches only a few rows."""
 
 
 def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient: bool) -> Survey:
@@ -65,6 +69,7 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
     owners = {name.rpartition(".")[0] for name in call.changed_buffers}
     moving = [name for name in all_buffers if name.rpartition(".")[0] in owners] + call.moving_parameters
     objective.carry(moving)
+    objective.large_tables = _large_tables(objective, call)
 
     obstacle, traceable = _evident_obstacle(objective, call), False
     if obstacle is None:
@@ -87,7 +92,27 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
         traceable=traceable,
         paddable=plain and objective.separable and _rows_are_independent(objective, leaves),
         differentiates=call.differentiates,
+        table_bytes=sum(map(_entries, objective.large_tables)) * objective.layout.dtype.itemsize,
     )
+
+
+def _entries(table: Any) -> int:
+    return table.num_embeddings * table.embedding_dim
+
+
+def _large_tables(objective: Objective, call: FirstCall) -> list[nn.Module]:
+    """None where a sparse gradient would reach the user's code, or operations that may refuse it."""
+    if objective.gradient_hooks or call.differentiates or call.reentrant or not call.direct_lookups:
+        return []
+    return [
+        part
+        for part in objective.module.modules()
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag)
+        and any(parameter.requires_grad for parameter in part.parameters())
+        and _entries(part) >= _SMALLEST_SPARSE_TABLE
+        and not part.scale_grad_by_freq
+        and getattr(part, "mode", "") != "max"
+    ]
 
 
 def _evident_obstacle(objective: Objective, call: FirstCall) -> str | None:
