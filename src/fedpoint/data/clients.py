@@ -1,7 +1,7 @@
 """The clients' rows, checked once and then served by number."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -255,7 +255,14 @@ def _open(entry: Any, label: str, client: int) -> Any:
             f"{label.format(client)} is a {type(entry).__name__}, whose rows cannot be read by number. "
             "Pass a Dataset with __len__ and __getitem__."
         )
-    return entry if isinstance(entry, Dataset) else _read_rows(entry, label, client)
+    return entry if is_dataset(entry) else _read_rows(entry, label, client)
+
+
+def is_dataset(entry: Any) -> bool:
+    """Whether it serves rows by number. As for a DataLoader, it need not inherit from Dataset."""
+    if isinstance(entry, Mapping | tuple | list | range | str | bytes) or hasattr(entry, "__array__"):
+        return isinstance(entry, Dataset)
+    return isinstance(entry, Dataset) or (hasattr(entry, "__len__") and hasattr(entry, "__getitem__"))
 
 
 def _read_rows(tree: Any, label: str, client: int) -> _Rows:

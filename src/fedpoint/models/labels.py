@@ -30,11 +30,16 @@ def count_classes(objective: Objective, leaves: list[Tensor]) -> int | None:
         objective.plain_labels = target.ndim == 1 and losses.is_plain_cross_entropy(objective.given_loss)
         return int(output.shape[1])
     soft_labels = tensors and output.shape == target.shape and output.ndim > 1 and output.shape[1] > 1
+    if objective.given_loss is None and not isinstance(output, Tensor):
+        raise InputError(
+            f"The default loss, cross-entropy, needs a tensor of scores, but the model gives a "
+            f"{type(output).__name__}. Pass loss=lambda output, target: ... to say how that gives a loss."
+        )
     if objective.given_loss is None and not (soft_labels and _are_probabilities(target)):
         found = (
             f"outputs {list(output.shape)} and {target.dtype} targets {list(target.shape)}"
             if tensors
-            else "no tensors"
+            else "several targets"
         )
         raise InputError(
             f"The default loss, cross-entropy, needs a score per class and integer labels, but there are "

@@ -159,3 +159,30 @@ def test_integer_targets_of_a_custom_loss_need_not_be_classes():
 
     result = run(clients=[(x, 5 * y) for x, y in CLIENTS], loss=loss, test=None)
     assert result.label_counts is None
+
+
+def evaluated_batches(model, test, **options):
+    """How many rows each call of the model has in the evaluation of one round."""
+    rows = []
+    model.register_forward_pre_hook(lambda part, inputs: None if part.training else rows.append(len(*inputs)))
+    simulation = fp.Simulation(model, CLIENTS, fp.FedAvg(local_steps=1), rounds=1, test=test, **options)
+    rows.clear()
+    simulation.run()
+    return rows
+
+
+def test_metrics_cost_no_second_pass():
+    assert evaluated_batches(network(), (X, Y), metrics={"sum": lambda output, _: output.sum()}) == [len(X)]
+
+
+def test_the_activations_of_a_frozen_backbone_limit_a_batch(monkeypatch):
+    monkeypatch.setitem(evaluation._BATCH_BYTES, "cpu", 2**20)
+    backbone = nn.Sequential(nn.Linear(4, 2**12), nn.Tanh(), nn.Linear(2**12, 4)).requires_grad_(False)
+    model = nn.Sequential(backbone, nn.Linear(4, 3))
+    assert max(evaluated_batches(model, labelled([200])[0])) * 2**12 * 4 <= 2**20
+
+
+def test_a_model_larger_than_the_cache_is_not_read_for_every_row(monkeypatch):
+    monkeypatch.setitem(evaluation._BATCH_BYTES, "cpu", 2**10)
+    model = nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 256), nn.Linear(256, 3))
+    assert evaluated_batches(model, (X, Y)) == [len(X)]

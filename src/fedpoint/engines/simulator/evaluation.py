@@ -1,8 +1,9 @@
 """Measuring the server's models on held-out data."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import Dataset
 
 from fedpoint.data import trees
-from fedpoint.data.clients import ClientData, client_weights
+from fedpoint.data.clients import ClientData, client_weights, is_dataset
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
@@ -53,7 +53,10 @@ class Evaluator:
         self.columns = ["test_loss", "test_accuracy"] * (self.test is not None)
         _check_metrics(metrics, [*taken_names, *self.columns], self.test is not None)
         self.columns += metrics
-        self._rows_at_once = max(1, _BATCH_BYTES[assembly.device.type] // assembly.survey.row_bytes)
+        # Each batch reads all weights, so a large model needs more rows than fit the cache.
+        weight_bytes = sum(t.nbytes for t in self.objective.tensors.values() if t.layout == torch.strided)
+        batch_bytes = max(_BATCH_BYTES[assembly.device.type], weight_bytes * (assembly.device.type == "cpu"))
+        self._rows_at_once = max(1, batch_bytes // assembly.survey.row_bytes)
         survey, self._autograd = assembly.survey, assembly.survey.differentiates
         self._stacks = not (
             survey.obstacle or survey.convolutions or self.metrics or self.objective.own_modes
@@ -90,12 +93,15 @@ class Evaluator:
         return table
 
     def _on_test(self, server: State, data: ClientData, client: int | None) -> Values:
-        loss, accuracy = self._means(server, data, client)
-        values = {"test_loss": loss, "test_accuracy": accuracy}
-        if self.metrics:
-            trials = [self._own_metrics(server, trial, data, client) for trial in range(len(loss))]
-            values |= dict(zip(self.metrics, np.array(trials).T, strict=True))
-        return values
+        names = ["test_loss", "test_accuracy", *self.metrics]
+        if not self.metrics:
+            return dict(zip(names, self._means(server, data, client), strict=True))
+        trials = (
+            {name: server[name][trial : trial + 1] for name in self.layouts}
+            for trial in range(len(server["x"]))
+        )
+        table = np.array([self._with_metrics(one, data, client) for one in trials])
+        return dict(zip(names, table.T, strict=True))
 
     def _tensors(self, server: State, trials: int | slice) -> tuple[list[Tensor], list[Tensor]]:
         """Copies, since a model may write to its own tensors as it runs."""
@@ -111,15 +117,17 @@ class Evaluator:
             with self.objective.evaluating(), self.objective.precision():
                 yield
 
-    def _means(self, server: State, data: ClientData, client: int | None) -> tuple[NDArray[np.float64], ...]:
-        """Each trial's mean loss and accuracy."""
+    def _means(
+        self, server: State, data: ClientData, client: int | None, pairs: list[Any] | None = None
+    ) -> tuple[NDArray[np.float64], ...]:
+        """Each trial's mean loss and accuracy. For one trial, `pairs` can collect the outputs and targets."""
         trials, rows = len(server["x"]), int(data.sizes.sum() if client is None else data.sizes[client])
         # The size of a batch must not depend on the mode, as a loss need not be a plain mean over rows.
         together = min(trials, self._rows_at_once // min(rows, self._rows_at_once)) if self._stacks else 1
         sums = server["x"].new_zeros(trials, 4, dtype=torch.float64)
-        score = (
-            self._score if together == 1 else torch.vmap(self._score, (0, 0, None), randomness="different")
-        )
+        score: Callable[..., Tensor] = partial(self._score, pairs)
+        if together > 1:
+            score = torch.vmap(score, (0, 0, None), randomness="different")
         try:
             for first in range(0, trials, together):
                 which = first if together == 1 else slice(first, first + together)
@@ -134,7 +142,9 @@ class Evaluator:
         totals, counts = sums.T.cpu().numpy().reshape(2, 2, trials).swapaxes(0, 1)
         return tuple(np.divide(totals, counts, out=np.full((2, trials), np.nan), where=counts > 0))
 
-    def _score(self, parameters: list[Tensor], buffers: list[Tensor], leaves: list[Tensor]) -> Tensor:
+    def _score(
+        self, pairs: list[Any] | None, parameters: list[Tensor], buffers: list[Tensor], leaves: list[Tensor]
+    ) -> Tensor:
         """A batch's summed loss, what that sum is over, its right answers and its labels."""
         objective, batch = self.objective, self.objective.batch(leaves)
         objective.bind(parameters, buffers)
@@ -143,6 +153,8 @@ class Evaluator:
             loss = objective.custom(objective.module, batch)
         else:
             output = objective.module(batch[0])
+            if pairs is not None:
+                pairs.append(tree_map(_readable, (output, batch[1])))
             loss, hits = objective.loss(output, batch[1]), labels.hits(objective, output, batch[1])
             weight = None if objective.plain_labels else losses.mean_weight(objective.given_loss, batch[1])
         loss = loss.detach().reshape(()).double()
@@ -152,28 +164,36 @@ class Evaluator:
             loss = loss.where(weight > 0, 0)
         return torch.stack([loss * weight, weight, *(hits or [torch.zeros_like(loss)] * 2)])
 
-    def _own_metrics(self, server: State, trial: int, data: ClientData, client: int | None) -> list[float]:
-        """The user's metrics: on all outputs at once, or with an objective as the mean over batches."""
+    def _with_metrics(self, trial: State, data: ClientData, client: int | None) -> list[float]:
+        """Loss, accuracy and the user's metrics: on all outputs at once, or with an objective by batches."""
         objective, metrics = self.objective, self.metrics.values()
-        tensors = self._tensors(server, trial)
+        pairs: list[Any] = []
+        own = [mean[0] for mean in self._means(trial, data, client, pairs)]
+        if objective.custom is None:
+            output, target = tree_map(_joined, *pairs)
+            return own + [float(metric(output, target)) for metric in metrics]
         batches = (
             (objective.batch(leaves), len(leaves[0])) for leaves in data.walk(self._rows_at_once, client)
         )
-        with self._evaluating(tensors):
-            if objective.custom is not None:
-                table = [
-                    [rows, *(_number(metric(objective.module, batch)) for metric in metrics)]
-                    for batch, rows in batches
-                ]
-                return np.average(table, 0, [line[0] for line in table])[1:].tolist()
-            pairs = [(objective.module(x), target) for (x, target), _ in batches]
-        # On the CPU and in full precision, so that NumPy and scikit-learn can read them.
-        output, target = tree_map(lambda *parts: _readable(torch.cat(parts)), *pairs)
-        return [float(metric(output, target)) for metric in metrics]
+        with self._evaluating(self._tensors(trial, 0)):
+            table = [
+                [rows, *(_number(metric(objective.module, batch)) for metric in metrics)]
+                for batch, rows in batches
+            ]
+        return own + np.average(table, 0, [line[0] for line in table])[1:].tolist()
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype)
+def _readable(value: Any) -> Tensor | None:
+    """A copy on the CPU and in full precision, for NumPy and scikit-learn. Only tensors can be joined."""
+    if not isinstance(value, Tensor):
+        return None
+    return value.detach().to(
+        "cpu", torch.float32 if value.dtype == torch.bfloat16 else value.dtype, copy=True
+    )
+
+
+def _joined(*parts: Any) -> Tensor | None:
+    return None if parts[0] is None else torch.cat(torch.atleast_1d(parts))
 
 
 def _number(value: Any) -> float:
@@ -183,7 +203,7 @@ def _number(value: Any) -> float:
 def _is_per_client(test: Any, structure: trees.Structure) -> bool:
     if not isinstance(test, Sequence) or isinstance(test, str) or not test:
         return False
-    return isinstance(test[0], Dataset) or trees.flatten(test[0], []) == structure
+    return is_dataset(test[0]) or trees.flatten(test[0], []) == structure
 
 
 def _check_metrics(metrics: Mapping[str, Any], taken: list[str], has_test: bool) -> None:
