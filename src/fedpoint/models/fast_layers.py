@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 Replacements = Mapping[Any, Callable[..., Tensor | None]]
@@ -12,6 +13,7 @@ Replacements = Mapping[Any, Callable[..., Tensor | None]]
 
 THIN_ROWS = 16
 _LARGE_WEIGHT = 2**17
+_NARROW = 16
 _VIEWS = (Tensor.view, Tensor.view_as)
 
 
@@ -29,6 +31,19 @@ def is_thin(rows: int, weight: Tensor) -> bool:
 
 CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
 """Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
+
+
+def _narrow_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if input.ndim != 2 or weight.ndim != 2 or not weight.shape[0] < min(_NARROW, input.shape[0]):
+        return None
+    if torch.is_autocast_enabled("cpu") or (bias is not None and bias.ndim != 1):
+        return None
+    output = weight.mm(input.T)
+    return (output if bias is None else output + bias[:, None]).T
+
+
+NARROW_OUTPUTS: Replacements = {functional.linear: _narrow_linear}
+"""CPU kernels vectorize along the last axis. Where a few outputs would not fill it, the rows go there."""
 
 
 def _version(tensor: Tensor) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fedpoint.models import cpu_products
+
 aten = torch.ops.aten
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
@@ -15,10 +17,15 @@ _PRODUCTS = (aten.bmm.default, aten.mm.default)
 _SMALLEST_DEFERRED = 2**12
 """Entries of a weight. Below this, a product per lane costs more than storing the gradient."""
 
+_SMALLEST_QUICK = 2**11
+"""Entries of a weight or of a result. Below this, a product is not worth asking about."""
+
 _METHODS = {
     "view", "_unsafe_view", "transpose", "t", "permute", "expand", "unsqueeze", "squeeze", "select",
     "bmm", "mm", "addmm", "mul", "add", "sub", "div", "neg", "relu", "sum", "mean", "gather", "scatter_add",
+    "new_zeros", "baddbmm", "tanh", "sigmoid",
 }  # fmt: skip
+_FUNCTIONS = {"_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data"}
 
 
 def _value(node: Any) -> Tensor:
@@ -55,6 +62,30 @@ def _only_read(node: fx.Node) -> bool:
     )
 
 
+def join_permutations(graph: fx.Graph) -> None:
+    """Make one permutation of axes, or none, out of several in a row."""
+    for node in list(graph.nodes):
+        if (outer := _permutation(node)) is not None and (inner := _permutation(node.args[0])) is not None:
+            source, axes = node.args[0].args[0], [inner[axis] for axis in outer]
+            if axes == sorted(axes):
+                node.replace_all_uses_with(source)
+            else:
+                node.target, node.args = aten.permute.default, (source, axes)
+    _drop_unused(graph)
+
+
+def _permutation(node: Any) -> list[int] | None:
+    if node.target not in (*_TRANSPOSES, aten.permute.default):
+        return None
+    axes = list(range(_value(node).ndim))
+    if node.target is aten.permute.default:
+        return [axes[axis] for axis in node.args[1]]
+    if len(axes) > 1:
+        first, second = node.args[1:] or (0, 1)
+        axes[first], axes[second] = axes[second], axes[first]
+    return axes
+
+
 def match_pooling_layouts(graph: fx.Graph) -> None:
     """Give a pooling's gradient the layout of its images. With mixed layouts the CPU is five times slower."""
     layout: dict[str, Any] = {"memory_format": torch.channels_last}
@@ -86,12 +117,18 @@ def _factored(graph: fx.Graph, gradient: Any) -> Any:
         return gradient
     factors = node.args
     if transposed:  # The other order is up to four times faster, and needs no strided copy afterwards.
-        factors = tuple(
-            graph.call_function(aten.transpose.int, (factor, -2, -1)) for factor in reversed(factors)
-        )
+        factors = tuple(_transposed(graph, factor) for factor in reversed(factors))
     if _value(node).shape[-2:].numel() < _SMALLEST_DEFERRED:
-        return graph.call_function(node.target, factors)
+        product = graph.call_function(node.target, factors)
+        product.meta["val"] = _value(gradient)
+        return product
     return factors
+
+
+def _transposed(graph: fx.Graph, matrices: Any) -> fx.Node:
+    node = graph.call_function(aten.transpose.int, (matrices, -2, -1))
+    node.meta["val"] = _value(matrices).mT
+    return node
 
 
 def _batch_axes(transpose: Any) -> list[int]:
@@ -142,12 +179,27 @@ def for_any_width(modules: Sequence[fx.GraphModule], widths: Sequence[int]) -> f
     return module
 
 
+def use_quick_products(module: fx.GraphModule) -> None:
+    """Let the products that may be large choose their library as they run, when their size is known."""
+    for node in module.graph.nodes:
+        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+            *bias, left, right = node.args
+            plain_bias = all(_value(one).shape == _value(right).shape[1:] for one in bias)
+            if plain_bias and max(_value(node).numel(), _value(right).numel()) >= _SMALLEST_QUICK:
+                node.target, node.args = cpu_products.product, (left, right, *bias)
+    module.recompile()
+
+
 def with_direct_calls(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy that calls common operations as tensor methods, at a third of the overhead of `torch.ops`."""
+    """A copy that calls common operations directly, at a third of the overhead of `torch.ops`."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         name = getattr(node.target, "_opname", None)
-        if name in _METHODS and getattr(node.target, "namespace", None) == "aten" and None not in node.args:
+        if getattr(node.target, "namespace", None) != "aten" or None in node.args:
+            continue
+        if name in _METHODS:
             node.op, node.target = "call_method", name.removeprefix("_unsafe_")
+        elif name in _FUNCTIONS:
+            node.target = getattr(torch, name)
     return fx.GraphModule(module, graph)

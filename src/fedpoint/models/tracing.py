@@ -8,9 +8,9 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from fedpoint.models import rewrites
+from fedpoint.models import cpu_products, rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
-from fedpoint.models.fast_layers import CHANNELS_LAST, FastLayers, Replacements, is_thin
+from fedpoint.models.fast_layers import CHANNELS_LAST, NARROW_OUTPUTS, FastLayers, Replacements, is_thin
 from fedpoint.models.first_call import first_line
 from fedpoint.models.layout import Layout
 
@@ -42,6 +42,9 @@ def _multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool, kerne
         from fedpoint.models.kernels import products
 
         return products.multiply_into(target, left, right, add)
+    if target.ndim == 2 and not thin and cpu_products.is_large(left.shape[0], right):
+        (target.add_ if add else target.copy_)(cpu_products.product(left, right))
+        return
     if thin and target.is_cpu and target.ndim == 2 and target.shape[0] % _BAND == 0:
         # Into a target beyond the cache, this is twice as fast in bands of rows.
         target, left = target.unflatten(0, (-1, _BAND)), left.unflatten(0, (-1, _BAND))
@@ -64,6 +67,8 @@ class TracedGradient:
             else:
                 traces = self._trace_stacked(function, [_resized(layout, example, n) for n in _TRACED_WIDTHS])
         self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
+        if seed.is_cpu and cpu_products.blas_is_narrow():
+            rewrites.use_quick_products(self.module)
         self._forward = rewrites.with_direct_calls(self.module).forward
 
     def _trace_stacked(self, function: LossFunction, examples: list[Arguments]) -> list[fx.GraphModule]:
@@ -81,7 +86,8 @@ class TracedGradient:
                 return traces
             except Exception as error:
                 self.failure = f"no Triton kernels ({first_line(error)})"
-        return [_trace(function, example, {}) for example in examples]
+        replacements = NARROW_OUTPUTS if examples[0][0].is_cpu else {}
+        return [_trace(function, example, replacements) for example in examples]
 
     def __call__(self, *arguments: Any) -> Sequence[Piece]:
         return _call(self._forward, *arguments)
@@ -150,6 +156,7 @@ def _trace(
         rewrites.match_pooling_layouts,
         rewrites.defer_products,
         *fusions,
+        *[rewrites.join_permutations] * tensors[0].is_cpu,
     ):
         rewrite(module.graph)
     return module
