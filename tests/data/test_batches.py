@@ -14,10 +14,11 @@ batch_sizes = st.none() | st.integers(1, 12)
 def batches(sampling, sizes, first_client=0):
     """Each client's list of batches, without padding."""
     keys = streams.keys(0, "batches", 0, 0, first_client + np.arange(len(sizes)))
-    rows, counts = plan_batches(sampling, keys, np.array(sizes))
-    assert (rows >= 0).all() and (rows < np.array(sizes)[:, None]).all()
+    rows, counts = plan_batches(sampling, keys, np.array(sizes), 1000 * np.arange(len(sizes)))
+    client, rows = np.divmod(rows, 1000)
+    assert (client == counts.nonzero()[1][:, None]).all() and (rows < np.array(sizes)[client]).all()
     return [
-        [batch[:count].tolist() for batch, count in zip(rows[:, n], counts[:, n], strict=True) if count]
+        [batch[:count].tolist() for batch, count in zip(rows[client[:, 0] == n], counts[:, n], strict=False)]
         for n in range(len(sizes))
     ]
 

@@ -35,28 +35,31 @@ class Sampling(NamedTuple):
 
 class BatchPlan(NamedTuple):
     rows: Indices
-    """`[steps, N, width]` row numbers within each client; padding repeats rows of the same client."""
+    """`[batches, width]` row numbers: the first step's batch of each client, then the second's, and so on.
+    Padding repeats rows of the same client."""
     counts: Indices
-    """`[steps, N]` real batch sizes; 0 once a client is done."""
+    """`[steps, N]` real batch sizes; 0 once a client is done, and then it has no line in `rows`."""
 
 
-def plan_batches(sampling: Sampling, keys: Keys, sizes: Indices) -> BatchPlan:
-    """The batches of N clients in order of falling size, none of them empty."""
+def plan_batches(sampling: Sampling, keys: Keys, sizes: Indices, offsets: Indices) -> BatchPlan:
+    """The batches of N clients in order of falling size, none empty, whose rows start at `offsets`."""
     width = min(int(sizes[0]), sampling.batch_size or int(sizes[0]))
     steps = sampling.steps_for(sizes)
     step = np.arange(steps[0])[:, None]
     counts = np.minimum(sizes, width) * (step < steps)
     if sampling.epochs is not None and not sampling.fresh:
         counts = np.minimum(counts, sizes - step % (steps // sampling.epochs) * width)
-    rows = np.empty((len(step), len(sizes), width), np.int64)
+    lines = int(steps.sum())
+    # The line of each step and client. Steps that a client does not take all go to a spare one.
+    line = np.where(step < steps, (step < steps).cumsum().reshape(counts.shape) - 1, lines)
+    rows = np.empty((lines + 1, width), np.int64)
     # Clients of like size are planned together, which bounds the padding.
     octave = np.where(sizes > width, np.frexp(sizes)[1], 0)
-    for first, last in pairwise([0, *(np.flatnonzero(np.diff(octave)) + 1), len(sizes)]):
-        group = slice(first, last)
-        drawn = _draw(sampling, keys[group], sizes[group], int(steps[first]), width)
-        rows[: steps[first], group] = drawn.swapaxes(0, 1)
-        rows[steps[first] :, group] = 0
-    return BatchPlan(rows, counts)
+    for first, last in pairwise([0, *(np.flatnonzero(octave[1:] != octave[:-1]) + 1).tolist(), len(sizes)]):
+        group, most = slice(first, last), int(steps[first])
+        drawn = _draw(sampling, keys[group], sizes[group], most, width)
+        rows[line[:most, group].T] = drawn + offsets[group, None, None]
+    return BatchPlan(rows[:-1], counts)
 
 
 def _draw(sampling: Sampling, keys: Keys, sizes: Indices, steps: int, width: int) -> Indices:

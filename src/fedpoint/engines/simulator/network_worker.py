@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpoint.data.clients import ClientData
+from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.randomness import replayed_draws
 from fedpoint.engines.simulator.execution import Plan
 from fedpoint.engines.simulator.lanes import Lanes
@@ -17,8 +17,11 @@ from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Rows, Worker
 from fedpoint.methods.numbers import Number
 from fedpoint.methods.protocol import Batch, Method, State
 from fedpoint.models import derivatives
+from fedpoint.models.cpu_products import quicken_dense_layers
 from fedpoint.models.objective import Objective
 from fedpoint.models.survey import Survey
+
+_BYTES_WORTH_A_TRACED_STEP = 2**20
 
 
 class NetworkWorker(Worker):
@@ -27,6 +30,10 @@ class NetworkWorker(Worker):
     ) -> None:
         super().__init__(data, method, plan, seed, objective.layout.dtype)
         self.objective, self.survey = objective, survey
+        if self.device.type == "cpu":
+            quicken_dense_layers(objective.module.modules())
+            if survey.paddable and plan.stacked and isinstance(data, Pool):
+                self.free_padding = _BYTES_WORTH_A_TRACED_STEP // plan.row_bytes
         self.stepper = Stepper(objective, survey, plan)
         self.buffer_bytes = sum(objective.tensors[name].nbytes for name in survey.moving)
 

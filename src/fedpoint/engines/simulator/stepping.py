@@ -92,7 +92,7 @@ class Stepper:
             yield self.objective if isinstance(which, int) else self.stacked, as_index(which), batch
 
     def _split(self, span: Span) -> Iterator[tuple[Which, list[Any]]]:
-        if self.plan.stacked and span.last - span.first > 1:
+        if self.plan.stacked and (span.last - span.first > 1 or span.row_weights is not None):
             yield (span.first, span.last), span.batch
         else:
             for lane, leaves in enumerate(

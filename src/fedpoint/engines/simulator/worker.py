@@ -12,7 +12,7 @@ from torch import Tensor
 from fedpoint import streams
 from fedpoint.arrays import on_device
 from fedpoint.data.batches import Sampling, plan_batches
-from fedpoint.data.clients import ClientData
+from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.simulator.execution import Plan, even_width
 from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.methods.protocol import Batch, Method, State
@@ -21,11 +21,14 @@ from fedpoint.streams import Indices, Keys
 _MOST_PLANNED_ROWS = 2**22
 _PADDING_WORTH_A_CHUNK = 2**14
 _WIDEST_TABLE = 256
+_BYTES_TAKEN_TOGETHER = 2**18
 
 
 class Worker(ABC):
     buffer_bytes = 0
     """What the buffers add to each model or update that travels."""
+    free_padding = 0
+    """So many rows of padding cost less than a step with batches of an unusual size."""
     first_client = 0
     """The number of the data's first client in random streams: a site that holds only itself sets its own."""
 
@@ -117,15 +120,13 @@ class Chunk(ABC):
 
     def batches(self, sampling: Sampling) -> Iterator[Batch]:
         lanes, data = self.lanes, self.worker.data
-        rows, counts = plan_batches(sampling, self.keys(sampling.purpose, lanes.width), lanes.sizes)
-        rows += data.offsets[lanes.client, None]
-        active = np.count_nonzero(counts, axis=1).tolist()
-        widths = counts.max(1).tolist()
-        padded = (counts.sum(1) < np.multiply(active, widths)).tolist()
-        for step, index in enumerate(data.index(rows).unbind()):
-            if index.shape != (active[step], widths[step]):
-                index = index[: active[step], : widths[step]]
-            taken = Rows(data.take(index), counts[step, : active[step]], padded[step])
+        keys = self.keys(sampling.purpose, lanes.width)
+        rows, counts = plan_batches(sampling, keys, lanes.sizes, data.offsets[lanes.client])
+        active, widths, full = (counts > 0).sum(1), counts.max(1), rows.shape[1]
+        widths[active * (full - widths) <= self.worker.free_padding] = full
+        padded = (counts.sum(1) < active * widths).tolist()
+        for step, leaves in enumerate(_take(data, data.index(rows), active.tolist(), widths.tolist())):
+            taken = Rows(leaves, counts[step, : active[step]], padded[step])
             yield self.batch(taken, f"{sampling.purpose}/{step}")
 
     @abstractmethod
@@ -137,13 +138,36 @@ class Chunk(ABC):
         self._losses.append(loss)
 
     def mean_loss(self) -> Tensor:
-        losses, width = self._losses, self.lanes.width
+        losses, width, device = self._losses, self.lanes.width, self.worker.device
         if not losses:
-            return torch.zeros(width, dtype=self.worker.dtype, device=self.worker.device)
+            return torch.zeros(width, dtype=self.worker.dtype, device=device)
         if losses[-1].shape[0] == width:
             return losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
-        met = (np.arange(width)[:, None] < [loss.shape[0] for loss in losses]).sum(1)
-        return torch.nn.utils.rnn.pad_sequence(losses).sum(1).div_(on_device(met, self.worker.device))
+        lengths = np.array([loss.shape[0] for loss in losses])
+        lane = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+        sums = torch.zeros_like(losses[0]).index_add_(0, on_device(lane, device), torch.cat(losses))
+        return sums.div_(on_device(np.bincount(lane), device))
+
+
+def _take(data: ClientData, index: Tensor, active: list[int], widths: list[int]) -> Iterator[list[Tensor]]:
+    """Each step's leaves. Small steps are taken from memory together, since the calls are all their cost."""
+    in_memory = isinstance(data, Pool) and data.target.device.type == "cpu"
+    row_bytes = sum(leaf.nbytes // len(leaf) for leaf in data.leaves) if in_memory else 0
+    most = _BYTES_TAKEN_TOGETHER // (row_bytes * index.shape[1]) if row_bytes else 0
+    step = line = 0
+    while step < len(active):
+        end, lines = step + 1, active[step]
+        while end < len(active) and widths[end] == widths[step] and lines + active[end] <= most:
+            end, lines = end + 1, lines + active[end]
+        own = index[line : line + lines]
+        leaves = data.take(own if widths[step] == index.shape[1] else own[:, : widths[step]])
+        if end == step + 1:
+            yield leaves
+        else:
+            yield from map(
+                list, zip(*(leaf.split_with_sizes(active[step:end]) for leaf in leaves), strict=True)
+            )
+        step, line = end, line + lines
 
 
 class ChunkBatch:
