@@ -32,7 +32,9 @@ class Totals:
         """Count N lanes' replies, whose "update" it may overwrite. Says which were good, unless all were."""
         if "update" in reply:
             reply = reply | {"update": self.aggregator.prepare(reply["update"])}
-        sums, good = self._sum(reply, trial, weights), None
+        alone, good = self.trials == len(trial) == 1, None
+        # A lone reply is weighted as it is added, which spares a large model two passes over memory.
+        sums = reply if alone else self._sum(reply, trial, weights)
         # A bad value shows in the sums, so that good rounds need no look at each lane.
         check = sum(total.sum().item() for name, total in sums.items() if name != "counters")
         if not math.isfinite(check):
@@ -47,22 +49,25 @@ class Totals:
                 trial[good],
                 weights[good],
             )
-            sums = self._sum(reply, trial, weights)
+            sums = reply if alone else self._sum(reply, trial, weights)
         self.weight += np.bincount(trial, weights, self.trials)
-        self._merge(sums)
+        self._merge(sums, float(weights[0]) if alone else None)
         if "update" in reply and not self.aggregator.summable:
             self.kept.append((reply["update"].clone(), trial, weights))
         return good
 
-    def _merge(self, sums: State) -> None:
+    def _merge(self, sums: State, weight: float | None) -> None:
+        """With a weight, the entries are a client's own: they still need it, and must not be kept."""
         for name, total in sums.items():
-            if name not in self.sums:
-                self.sums[name] = total
-            elif name in self.maxima:
-                self.sums[name] = torch.maximum(self.sums[name], total)
-            else:
+            if name in self.maxima:
+                self.sums[name] = torch.maximum(self.sums.get(name, total), total)
+            elif name not in self.sums:
+                self.sums[name] = total if weight is None else total * weight
+            elif weight is None:
                 self.sums[name] += total
                 self._spare[name] = total
+            else:
+                self.sums[name].add_(total, alpha=weight)
 
     def _sum(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> State:
         device = next(iter(reply.values())).device
