@@ -93,6 +93,14 @@ class LocalMethod(GradientMethod):
         """The weight decay that is added to the gradient."""
         return self.weight_decay
 
+    @property
+    def entrywise(self) -> bool:
+        """Whether a local step may be taken a slice at a time. Subclasses are not taken on trust."""
+        kind, parts = type(self), [part for part in self.all_parts() if part.local]
+        plain = kind.stepper is LocalMethod.stepper and kind.estimate is LocalMethod.estimate
+        declared = all("entrywise" in vars(type(part)) and part.entrywise for part in parts)
+        return plain and declared and self.clip is None and self.gradient is None
+
     def sampling(self, round: int) -> Sampling:
         steps = self.local_steps
         if callable(steps):

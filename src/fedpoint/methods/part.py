@@ -37,6 +37,11 @@ class Part:
     """As `Method.running_means`."""
 
     @property
+    def entrywise(self) -> bool:
+        """Whether its `step` treats each entry on its own, and so may be given a slice at a time."""
+        return False
+
+    @property
     def sends(self) -> tuple[str, ...]:
         """The entries of the server's state that clients need."""
         return ()

@@ -93,6 +93,7 @@ class SharedScaling(Part):
     rule: Rule
     accumulated: bool
     growth: float | None = None
+    entrywise = True
 
     @property
     def sends(self) -> tuple[str, ...]:
@@ -133,10 +134,12 @@ class SharedScaling(Part):
         rule = self.rule
         if not is_used(rule.relative_floor) or rule.additive_floor or rule.ceiling is not None:
             return rule.scaling(smoothed)
-        reached = smoothed.count_nonzero(1)[:, None].to(smoothed.dtype)
+        # Marks as floats: on a CPU, `count_nonzero` along an axis takes thirty times as long.
+        marks = torch.ne(smoothed, 0, out=torch.empty_like(smoothed))
+        reached = marks.sum(1, keepdim=True)
         dilution = (smoothed.shape[1] / (2 * reached)).clamp_(min=1)
-        scaling = replace(rule, relative_floor=rule.relative_floor * dilution).scaling(smoothed)
-        return scaling.where(reached > 0, previous)
+        scaling = replace(rule, relative_floor=rule.relative_floor * dilution).scaling(smoothed, out=marks)
+        return scaling if smoothed.is_cpu and reached.all() else scaling.where(reached > 0, previous)
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,12 @@ class LocalScaling(Part):
     """Each client keeps a `D` of its own, and updates it from each step's own batch."""
 
     rule: Rule
+
+    @property
+    def entrywise(self) -> bool:
+        return not self.rule.kind.curvature and (
+            self.rule.additive_floor or not is_used(self.rule.relative_floor)
+        )
 
     def client_state(self, x: Tensor) -> State:
         return {"smoothed": torch.zeros_like(x), "updates": counter(x)}

@@ -46,6 +46,8 @@ class Momentum(Part):
             work["momentum"] = work["momentum"].clone(memory_format=torch.contiguous_format)
         work["earlier_steps"] = as_number(work["elapsed"])
 
+    entrywise = True
+
     def step(self, work: Work, step: Step) -> None:
         if self.heavy_ball:
             step.direction = decay_and_add(work["momentum"], self.beta, step.direction)
@@ -71,6 +73,8 @@ class Proximal(Part):
 
     mu: Number
 
+    entrywise = True
+
     def step(self, work: Work, step: Step) -> None:
         add_scaled(step.direction, work["y"] - work["x"], self.mu)
 
@@ -80,6 +84,8 @@ class DecoupledDecay(Part):
     """`y *= 1 - lr * decay`, as in AdamW."""
 
     decay: Number
+
+    entrywise = True
 
     def step(self, work: Work, step: Step) -> None:
         work["y"].mul_(1 - step.rate * self.decay)
@@ -108,6 +114,8 @@ class DriftCorrection(Part):
         work["correction"] = work["mean_control"] - work["control"]
         work["gradient_sum"] = torch.zeros_like(work["y"])
 
+    entrywise = True
+
     def step(self, work: Work, step: Step) -> None:
         work["gradient_sum"].add_(step.direction)
         step.direction.add_(work["correction"])
@@ -134,6 +142,8 @@ class AverageIterate(Part):
 
     def begin(self, work: Work) -> None:
         work["iterate_sum"] = torch.zeros_like(work["y"])
+
+    entrywise = True
 
     def step(self, work: Work, step: Step) -> None:
         decay_and_add(work["iterate_sum"], self.decay, work["y"])

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fedpoint as fp
+from fedpoint.engines.distributed import slices
 
 (DATA,) = clients([16])
 ADAMW = fp.DiLoCo(lr=0.01, weight_decay=0.1, local_steps=3, outer=None)
@@ -286,3 +287,47 @@ def test_a_recurrent_model_trains_on_a_gpu_under_fp16():
         opt.zero_grad()
         losses.append(loss.item())
     assert losses[-1] < 0.8 * losses[0] and not opt.dropped
+
+
+class Centred(fp.methods.Momentum):
+    def step(self, work, step):
+        step.direction -= step.direction.mean()
+        super().step(work, step)
+
+
+class CentredMomentum(fp.FedAvg):
+    def parts(self):
+        return [Centred(0.9)]
+
+
+@pytest.mark.parametrize(
+    ("method", "sliced"),
+    [
+        (fp.FedAvg(local_steps=3), True),
+        (ADAMW, True),
+        (fp.SAVIC(local_steps=3, weight_decay=0.1, correct_drift=True), True),
+        (fp.FedProx(local_steps=3, momentum=0.5), True),
+        (fp.FedAvg(local_steps=3, clip=0.01), False),
+        (fp.SAVIC(local_steps=3, scope="local", relative_floor=0.5), False),
+        (CentredMomentum(local_steps=3), False),
+    ],
+)
+def test_steps_in_slices_are_the_whole_steps(method, sliced, monkeypatch):
+    models, cuts, cut = (network(), network()), [], slices.Slices.cut
+    monkeypatch.setattr(slices.Slices, "cut", lambda *arguments: cuts.append(1) or cut(*arguments))
+    for model in models:
+        opt = fp.LocalOptimizer(model, method, params=groups(model))
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 10)
+        for step in range(8):
+            loss_of(model).backward()
+            if step == 4:
+                model[0].bias.grad = None
+            before = model[0].weight.grad.clone()
+            opt.step()
+            assert torch.equal(model[0].weight.grad, before)
+            opt.zero_grad()
+            scheduler.step()
+        monkeypatch.setattr(slices, "_ENTRIES_PER_THREAD", 5)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert len(cuts) == 7 * sliced
+    assert_same(*models)

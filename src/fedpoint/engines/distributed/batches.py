@@ -60,8 +60,12 @@ class Loop:
             raise InputError("The closure must return the loss as a tensor that still has its graph.")
         return torch.autograd.grad(loss, self.flat.parameters, allow_unused=True)
 
-    def own_gradient(self) -> Tensor:
-        """The step's gradient. If no backward pass came before the step, the closure gives it."""
+    @property
+    def unscaled(self) -> bool:
+        return self._scale is None
+
+    def own_pieces(self) -> Sequence[Tensor | None]:
+        """Each parameter's gradient. If no backward pass came before the step, the closure gives them."""
         if self._pieces is None:
             self._drop_leftovers()
             self._pieces = self._grads()
@@ -70,7 +74,10 @@ class Loop:
                     self.loss = self.closure()
                 self._closure_does_backward = not _all_none(grads := self._grads())
                 self._pieces = grads if self._closure_does_backward else self._differentiate(self.loss)
-        gradient = self.flat.gradient(self._pieces)
+        return self._pieces
+
+    def own_gradient(self) -> Tensor:
+        gradient = self.flat.gradient(self.own_pieces())
         return gradient if self._scale is None else gradient.div_(self._scale.to(gradient.device))
 
     @contextmanager

@@ -139,6 +139,8 @@ class Buffers:
         return [not _same(buffer, self.agreed[name]) for name, buffer in live.items()]
 
     def _flat(self, tensors: State, names: Sequence[str]) -> dict[str, tuple[Layout, Tensor]]:
+        if not names:
+            return {}
         layouts = buffer_layouts({name: self.agreed[name] for name in names}, self._dtype)
         return {
             kind: (layout, layout.flatten([tensors[name].to(self._device) for name in layout.names], 1))

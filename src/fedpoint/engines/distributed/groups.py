@@ -1,16 +1,20 @@
-"""Parameter groups as the numbers of a method."""
+"""Parameter groups as the numbers of a method, and the local step that takes them."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedpoint.engines.distributed.batches import LoopBatch
 from fedpoint.engines.distributed.flat import FlatParameters
+from fedpoint.engines.distributed.slices import Slices
 from fedpoint.errors import InputError, check_number
 from fedpoint.methods.local import LocalMethod
 from fedpoint.methods.numbers import Number
+from fedpoint.methods.part import Work
+from fedpoint.methods.protocol import Batch
 
 Group = dict[str, Any]
 _PER_GROUP = ("lr", "weight_decay")
@@ -32,30 +36,69 @@ def read_groups(model: nn.Module, params: Iterable[Any] | None, method: LocalMet
     return groups
 
 
-class GroupNumber:
-    """One setting of the groups: a float if they all agree, and else a value for each parameter."""
+class GroupSteps:
+    """The method's local step, with the lr and weight decay that the groups have at the time."""
 
-    def __init__(self, name: str, flat: FlatParameters, groups: Sequence[Group]) -> None:
-        self._name, self._flat = name, flat
-        places = {id(p): place for place, group in enumerate(groups) for p in group["params"]}
-        self._places = [places[id(parameter)] for parameter in flat.parameters]
-        self._values: list[float] = []
-        self.number: Number = 0.0
+    def __init__(self, method: LocalMethod, flat: FlatParameters, groups: Sequence[Group]) -> None:
+        numbers = {id(p): number for number, group in enumerate(groups) for p in group["params"]}
+        places = [numbers[id(parameter)] for parameter in flat.parameters]
+        self.method = self._given = method
+        self._rate, self._decay = (_GroupNumber(name, flat, places) for name in _PER_GROUP)
+        self._slices = Slices(flat, places)
+        self._sliced = self._slices.worthwhile and method.entrywise
+        self._steppers: list[Callable[[Work, Batch, int, Number], None]] = []
+
+    def refresh(self, groups: Sequence[Group]) -> None:
+        self._rate.refresh(groups)
+        if self._decay.refresh(groups):
+            self.method = self._with_decay(self._decay.number)
+            self._stepper = self.method.stepper()
+            self._steppers = [self._with_decay(one).stepper() for one in self._decay.values if self._sliced]
+
+    def _with_decay(self, decay: Number) -> LocalMethod:
+        return self._given.with_numbers({"weight_decay": decay})  # type: ignore[dict-item]
+
+    def take(self, work: Work, batch: LoopBatch, number: int) -> None:
+        if self._sliced and batch.loop.unscaled and Slices.can_cut(gradients := batch.loop.own_pieces()):
+            for group, own_work, own_batch in self._slices.cut(work, gradients):
+                self._steppers[group](own_work, own_batch, number, self._rate.values[group])
+        else:
+            self._stepper(work, batch, number, self._rate.number)
+
+    def end_round(self) -> None:
+        self._slices.forget()
+
+
+class _GroupNumber:
+    """One setting of the groups. `places` holds the group of each parameter."""
+
+    def __init__(self, name: str, flat: FlatParameters, places: Sequence[int]) -> None:
+        self._name, self._flat, self._places = name, flat, places
+        self.values: list[float] = []
+        self._number: Number = 0.0
+        self._stale = False
 
     def refresh(self, groups: Sequence[Group]) -> bool:
         """Whether the groups have changed it."""
         values = [group[self._name] for group in groups]
         values = [float(value) if isinstance(value, Tensor) else value for value in values]
-        if values == self._values:
+        if values == self.values:
             return False
         for value in values:
             check_number(f"A parameter group's {self._name}", value, least=0)
-        self._values, own = values, [float(values[place]) for place in self._places]
-        if len(set(own)) == 1:
-            self.number = own[0]
-            return True
-        if not isinstance(self.number, Tensor):
-            self.number = torch.empty_like(self._flat.y)
-        for view, value in zip(self._flat.layout.views(self.number), own, strict=True):
-            view.fill_(value)
+        self.values, self._stale = list(map(float, values)), True
         return True
+
+    @property
+    def number(self) -> Number:
+        """A float if the groups all agree, and else a value for each entry."""
+        if self._stale:
+            self._stale, own = False, [self.values[place] for place in self._places]
+            if len(set(own)) == 1:
+                self._number = own[0]
+            else:
+                if not isinstance(self._number, Tensor):
+                    self._number = torch.empty_like(self._flat.y)
+                for view, value in zip(self._flat.layout.views(self._number), own, strict=True):
+                    view.fill_(value)
+        return self._number

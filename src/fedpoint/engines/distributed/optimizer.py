@@ -10,7 +10,7 @@ from fedpoint.conditions.compression import Compressor
 from fedpoint.engines.distributed.batches import Closure, Loop
 from fedpoint.engines.distributed.exchange import Wire
 from fedpoint.engines.distributed.flat import Buffers, FlatParameters
-from fedpoint.engines.distributed.groups import Group, GroupNumber, read_groups
+from fedpoint.engines.distributed.groups import Group, GroupSteps, read_groups
 from fedpoint.engines.distributed.joining import describe_tensors, find_team, start_alike
 from fedpoint.engines.distributed.rounds import Rounds
 from fedpoint.engines.distributed.saving import RankCheckpoint
@@ -72,8 +72,8 @@ class LocalOptimizer(torch.optim.Optimizer):
         weights = start_alike(team, model, self.identity, float(weight))
         flat.move_to(flat.layout.flatten(flat.parameters))
         wire = Wire(team, weights, Links(seed, uplink, mirror=method.mirror), method.aggregator, flat.y)
-        self._rate, self._decay = (GroupNumber(name, flat, self.param_groups) for name in defaults)
-        self._rounds = Rounds(method, Loop(model, flat, Buffers(model, flat.y)), wire)
+        stepping = GroupSteps(method, flat, self.param_groups)
+        self._rounds = Rounds(stepping, Loop(model, flat, Buffers(model, flat.y)), wire)
         self.rank, self.ranks = team.rank, team.size
 
     @property
@@ -111,15 +111,20 @@ class LocalOptimizer(torch.optim.Optimizer):
         rounds, overflow = self._rounds, getattr(self, "found_inf", None)
         if rounds.position == 0:
             self._begin_round()
-        self._rate.refresh(self.param_groups)
-        if self._decay.refresh(self.param_groups):
-            rounds.use(self.method.with_numbers({"weight_decay": self._decay.number}))  # type: ignore[dict-item]
+        rounds.stepping.refresh(self.param_groups)
         rounds.loop.offer(closure, getattr(self, "grad_scale", None))
         try:
-            rounds.step(self._rate.number, skip=overflow is not None and bool(overflow))
+            rounds.step(skip=overflow is not None and bool(overflow))
             return rounds.loop.loss
         finally:
             rounds.loop.offer(None, None)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in `torch.optim`, without the profiler's hooks, which take a tenth of a small model's step."""
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for parameter, _ in self._trains:
+            parameter.grad = None
 
     def _begin_round(self) -> None:
         if any(parameter.requires_grad != trains for parameter, trains in self._trains):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fedpoint.engines.distributed.batches import Loop, LoopBatch, LoopClient
 from fedpoint.engines.distributed.exchange import Heard, Wire
+from fedpoint.engines.distributed.groups import GroupSteps
 from fedpoint.errors import InputError
 from fedpoint.methods.local import LocalMethod
-from fedpoint.methods.numbers import Number
 from fedpoint.methods.part import Work
 from fedpoint.methods.protocol import Exchange, State, Summary
 
@@ -43,9 +43,9 @@ class Meeting(NamedTuple):
 class Rounds:
     """Every rank holds the server's state, and updates it from the same sums."""
 
-    def __init__(self, method: LocalMethod, loop: Loop, wire: Wire) -> None:
+    def __init__(self, stepping: GroupSteps, loop: Loop, wire: Wire) -> None:
         self.loop, self.wire, self.flat, self.buffers = loop, wire, loop.flat, loop.buffers
-        self.use(method)
+        self.stepping = stepping
         self.round = self.steps = 0
         self.position = self.taken = 0
         """The round's calls of `step`, and those that were not skipped."""
@@ -60,8 +60,9 @@ class Rounds:
         self._start()
         self._plan()
 
-    def use(self, method: LocalMethod) -> None:
-        self.method, self._take_step = method, method.stepper()
+    @property
+    def method(self) -> LocalMethod:
+        return self.stepping.method
 
     def _start(self) -> None:
         x = self.flat.y.clone()
@@ -87,7 +88,7 @@ class Rounds:
         state = {name: entry.clone() for name, entry in self.client.items()}
         return self.method.begin(self.method.send(self._training.name, self.server), state, self.flat.y)
 
-    def step(self, rate: Number, skip: bool) -> None:
+    def step(self, skip: bool) -> None:
         """A skipped step still counts towards the round, so that all ranks synchronize in the same call."""
         self.flat.read()
         self._notice_new_start()
@@ -101,7 +102,7 @@ class Rounds:
             if self.work is None:
                 self.work = self._begin()
             batch = LoopBatch(self.loop, *self._place, self._sampling.purpose, self.taken)
-            self._take_step(self.work, batch, self.taken + 1, rate)
+            self.stepping.take(self.work, batch, self.taken + 1)
             self.flat.write()
             self.taken += 1
         self.steps += 1
@@ -179,6 +180,7 @@ class Rounds:
         self.buffers.settle(moved, heard.mean)
         self.flat.move_to(self.server["x"])
         self.work, self.new_start = None, False
+        self.stepping.end_round()
         self.position = self.taken = self.prepared = 0
         self.round += 1
         self._plan()
