@@ -111,3 +111,10 @@ def test_a_costly_hessian_is_not_formed_for_all_rows(rows, features, classes, mo
     assert_allclose(optimum, flat(reference.fit(with_ones(x), y).coef_), atol=1e-9)
     assert gradient_norm(problem, optimum) < 1e-14
     assert max(formed) < rows / 10
+
+
+@pytest.mark.parametrize("rows", [130, 300])
+def test_the_constants_of_wide_clients(rows):
+    x = np.random.default_rng(0).normal(size=(2 * rows, 140))
+    expected = [np.linalg.norm(with_ones(own), 2) ** 2 / rows + 0.5 for own in np.split(x, 2)]
+    assert_allclose(pooled(fp.Ridge(140, l2=0.5), x, x[:, 0], [rows, rows]).client_smoothness, expected)

@@ -3,10 +3,22 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedpoint.models.signed_rows import SignedRows
+
+_WIDE = 128
+
+
+def gram_matrices(rows: Tensor) -> Tensor:
+    """`rows.mT @ rows` for `[G, R, F]`. NumPy sees that a product is symmetric, and does half the work."""
+    if len(rows) > 1 or rows.shape[2] < _WIDE or not rows.is_cpu:
+        return rows.mT @ rows
+    matrix = rows[0].detach().numpy()
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(matrix.T @ matrix)[None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +57,16 @@ class Block:
 
     def largest_eigenvalue(self) -> Tensor:
         """An upper bound on that of `sum_h weight_h a_h a_h^T`, or infinity if a row is not finite."""
-        _, rows, features = self.x.shape
+        groups, rows, features = self.x.shape
+        if groups > 1 and self.x.is_cpu and min(rows, features) >= _WIDE:
+            alone = zip(*(whole.split(1) for whole in (self.x, self.encoded, self.weights)), strict=True)
+            return torch.cat([Block(*group, self.bias).largest_eigenvalue() for group in alone])
         # Both Gram matrices have the same largest eigenvalue, so the smaller one serves.
         parts = self.parts(features) if rows > features else [self]
         gram = torch.zeros((), dtype=torch.float64, device=self.x.device)
         for part in parts:
             scaled = part.design().double() * part.weights.double().sqrt()[..., None]
-            gram = gram + (scaled.mT @ scaled if rows > features else scaled @ scaled.mT)
+            gram = gram + gram_matrices(scaled if rows > features else scaled.mT)
         finite = gram.isfinite().flatten(1).all(1)
         largest = torch.linalg.eigvalsh(torch.where(finite[:, None, None], gram, 0))[:, -1]
         rounding = 4 * (rows + features + 1) * torch.finfo(torch.float64).eps * gram.diagonal(0, 1, 2).sum(1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedpoint.models.block import Block
+from fedpoint.models.block import Block, gram_matrices
 from fedpoint.models.convex import ConvexModel
 
 _DRAWS_PER_FEATURE = 4
@@ -28,7 +28,7 @@ class Preconditioner:
         self._uses = 0
 
     def move_to(self, z: Tensor) -> None:
-        """An estimate is kept until its uses have cost as much as a new one, and the curvatures have moved."""
+        """An estimate lasts until its uses have cost as much as a new one, and the curvatures have moved."""
         model, block, z = self.model, self.block, z.to(self.block.x)
         if not self._in_blocks:
             self._diagonal = inverse_or_one(model.hessian_diagonal(z, block).double())
@@ -49,9 +49,8 @@ class Preconditioner:
         marks = running[-1] * (torch.arange(draws).to(running) + 0.5) / draws
         rows, counts = torch.searchsorted(running, marks).unique_consecutive(return_counts=True)
         drawn = Block(block.x[0].index_select(0, rows)[None], block.encoded[:, rows], None, block.bias)
-        design = drawn.design()[0].mul_((counts * running[-1] / draws).sqrt().to(block.x)[:, None])
-        # NumPy sees that the product is symmetric, and does half the work.
-        gram = torch.from_numpy(design.numpy().T @ design.numpy()) if design.is_cpu else design.mT @ design
+        design = drawn.design().mul_((counts * running[-1] / draws).sqrt().to(block.x)[:, None])
+        gram = gram_matrices(design)[0]
         gram.diagonal().mul_(1 + 1e-4).add_(self.model.l2)
         factor, failed = torch.linalg.cholesky_ex(gram)
         return gram.diagonal().reciprocal().diag() if failed else factor.cholesky_inverse()
