@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -89,6 +90,18 @@ class Reference:
 
     def certificates(self, x: Tensor) -> NDArray[np.float64]:
         return certificate(self.problem, x)
+
+    def certified(self, x: Tensor, tolerance: float) -> NDArray[np.bool_]:
+        """Whether each certificate is within the tolerance. A certificate is at least the true distance, so
+        while every model is far off, none needs its pass over the data."""
+        if self.drift is None and (self.distance(x) > 2 * (tolerance + self._optimum_error)).all():
+            return np.zeros(len(x), bool)
+        return self.certificates(x) <= tolerance
+
+    @cached_property
+    def _optimum_error(self) -> float:
+        assert self.optimum is not None
+        return float(self.certificates(self.optimum[None])[0])
 
     def state_dict(self) -> State:
         state = {} if self.optimum is None else {"optimum": self.optimum}
