@@ -56,6 +56,7 @@ class FirstCall:
             sum(one.nbytes for one in leaves),
         )
         self.row_bytes = max(held) // len(leaves[0])
+        self.operations = len(nodes)
         self._read_graph(nodes, parameters)
 
     def _measuring_outputs(self) -> ExitStack:

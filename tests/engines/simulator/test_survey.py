@@ -196,3 +196,10 @@ def test_a_loss_module_can_be_retuned_between_rounds(monkeypatch):
         loss.factor = 0.0
     expected = plain_fedavg(network(), ROWS, rounds=1, lr=0.1, steps=2)
     assert_close(vector(simulation.result().model), vector(expected))
+
+
+def test_the_length_of_the_backward_pass_grows_with_the_depth():
+    shallow, deep = (
+        survey_of(nn.Sequential(nn.Linear(4, 3), *(nn.Tanh() for _ in range(depth)))) for depth in (1, 11)
+    )
+    assert deep.operations - shallow.operations == 10
