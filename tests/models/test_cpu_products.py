@@ -19,6 +19,8 @@ def calls(monkeypatch):
     """Take oneDNN on any processor and for small sizes, and count how often."""
     seen, real = [], cpu_products._by_onednn
     monkeypatch.setattr(cpu_products, "blas_is_narrow", lambda: True)
+    monkeypatch.setattr(cpu_products, "has_small_kernels", lambda: True)
+    monkeypatch.setattr(cpu_products, "_MOST_THREADS_OUTRUN", 1000)
     monkeypatch.setattr(cpu_products, "_FEWEST_MULTIPLICATIONS", 2**12)
     monkeypatch.setattr(cpu_products, "_by_onednn", lambda *factors: seen.append(1) or real(*factors))
     return seen
@@ -43,6 +45,31 @@ def test_factors_may_have_any_layout(arrange, calls):
     left, right, bias = arrange(first), arrange(second).T, first[:, 0]
     assert_near(cpu_products.product(left, right, bias), left.double() @ right.double() + bias)
     assert len(calls) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stack_of_small_products_keeps_an_overflow_to_its_lane():
+    left, right = seeded(lambda: torch.randn(2, 9, 40, 40))
+    left[0] = 3e38
+    found = cpu_products.stacked_product(left[:, :20], right.mT)
+    assert not found[0].isfinite().all()
+    assert_near(found[1:], left[1:, :20].double() @ right[1:].mT.double())
+
+
+@pytest.mark.parametrize("add", [True, False])
+@pytest.mark.parametrize("lanes", [(), (3,)])
+def test_a_product_lands_in_its_target_and_nowhere_else(lanes, add, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    shapes = (5, 64 * 100), (10, 64), (10, 100 * 3)
+    memory, slopes, x = seeded(lambda: [torch.randn(*lanes, *shape) for shape in shapes])
+    target = memory[..., 1:4, :].view(*lanes, 64, 300)
+    expected = memory.double()
+    expected[..., 1:4, :].view_as(target).mul_(add).add_(slopes.double().mT @ x.double())
+    if not add:
+        target.fill_(torch.nan)
+    assert cpu_products.multiply_into(target, slopes.mT, x, add)
+    assert_near(memory, expected)
+    assert not lanes or not cpu_products.multiply_into(target.mT, x.mT, slopes, add)
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -1,6 +1,7 @@
 """Float32 matrix products on AMD processors with AVX-512, whose width PyTorch's BLAS leaves half unused.
 
 PyTorch also ships oneDNN, which uses all of it at the same precision, but takes 10 microseconds to start.
+For stacks of matrices that are too small for that, NumPy's OpenBLAS has kernels of their own.
 """
 
 from collections.abc import Iterable
@@ -8,13 +9,21 @@ from functools import cache
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
+from threadpoolctl import threadpool_info
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+from fedpoint.models.fast_layers import is_thin
+
 _FEWEST_MULTIPLICATIONS = 2**22
 _SHORTEST_SIDE = 8
+_LARGEST_SMALL_PRODUCT = 10**6
+"""Multiplications. This is OpenBLAS's own limit."""
+_FEWEST_IN_A_CALL = 2**17
+_MOST_THREADS_OUTRUN = 2
 
 
 @cache
@@ -33,7 +42,7 @@ def is_large(rows: int, right: Tensor) -> bool:
         and right.dtype == torch.float32
         and right.is_cpu
         and blas_is_narrow()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
@@ -55,6 +64,60 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_large(left.shape[0], right):
         return (_left_to_onednn if torch.compiler.is_compiling() else _by_onednn)(left, right, bias)
     return left.mm(right) if bias is None else bias.addmm(left, right)
+
+
+@cache
+def has_small_kernels() -> bool:
+    kinds = {library.get("architecture") for library in threadpool_info() if "numpy" in library["filepath"]}
+    return not kinds.isdisjoint({"SkylakeX", "Cooperlake", "SapphireRapids"})
+
+
+def _suits_small_kernels(left: Tensor, right: Tensor, at_once: int) -> bool:
+    """For two stacks of matrices, of which one call multiplies `at_once` pairs."""
+    (_, rows, depth), columns = left.shape, right.shape[2]
+    return (
+        _FEWEST_IN_A_CALL <= at_once * rows * depth * columns <= at_once * _LARGEST_SMALL_PRODUCT
+        and min(rows, depth, columns) > 1
+        and left.dtype == right.dtype == torch.float32
+        and left.is_cpu
+        and min(left.stride()[1:]) == min(right.stride()[1:]) == 1
+        and not torch.compiler.is_compiling()
+        and torch.get_num_threads() <= _MOST_THREADS_OUTRUN
+    )
+
+
+def stacked_product(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm` outside autograd, for a NumPy that `has_small_kernels`."""
+    if not _suits_small_kernels(left, right, left.shape[0]):
+        return left.bmm(right)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(left.numpy(force=True) @ right.numpy(force=True))
+
+
+def multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> bool:
+    """Add `left @ right` to the target or overwrite it, if that is quicker here. Says whether it was."""
+    if target.ndim == 2:
+        if quicker := not is_thin(left.shape[1], target) and is_large(left.shape[0], right):
+            (target.add_ if add else target.copy_)(product(left, right))
+        return quicker
+    by_rows = target.stride()[1:] == (target.shape[2], 1) and target.dtype == torch.float32
+    alone = torch.get_num_threads() == 1
+    if not (
+        by_rows
+        and alone
+        and _suits_small_kernels(left, right, 1)
+        and blas_is_narrow()
+        and has_small_kernels()
+    ):
+        return False
+    from scipy.linalg.blas import sgemm
+
+    # BLAS sees a matrix by columns, so it gets the transposed product.
+    for own, first, second in zip(
+        *(one.numpy(force=True) for one in (target.mT, right.mT, left)), strict=True
+    ):
+        sgemm(1.0, first, second, float(add), own, trans_b=True, overwrite_c=True)
+    return True
 
 
 class _Product(torch.autograd.Function):

@@ -180,9 +180,11 @@ def for_any_width(modules: Sequence[fx.GraphModule], widths: Sequence[int]) -> f
 
 
 def use_quick_products(module: fx.GraphModule) -> None:
-    """Let the products that may be large choose their library as they run, when their size is known."""
+    """Let products choose their library as they run, when their size is known."""
     for node in module.graph.nodes:
-        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
+        if node.target is aten.bmm.default and cpu_products.has_small_kernels():
+            node.target = cpu_products.stacked_product
+        elif node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
             plain_bias = all(_value(one).shape == _value(right).shape[1:] for one in bias)
             if plain_bias and max(_value(node).numel(), _value(right).numel()) >= _SMALLEST_QUICK:

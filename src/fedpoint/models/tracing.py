@@ -42,8 +42,7 @@ def _multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool, kerne
         from fedpoint.models.kernels import products
 
         return products.multiply_into(target, left, right, add)
-    if target.ndim == 2 and not thin and cpu_products.is_large(left.shape[0], right):
-        (target.add_ if add else target.copy_)(cpu_products.product(left, right))
+    if target.is_cpu and cpu_products.multiply_into(target, left, right, add):
         return
     if thin and target.is_cpu and target.ndim == 2 and target.shape[0] % _BAND == 0:
         # Into a target beyond the cache, this is twice as fast in bands of rows.

@@ -151,9 +151,10 @@ class Chunk(ABC):
 
 def _take(data: ClientData, index: Tensor, active: list[int], widths: list[int]) -> Iterator[list[Tensor]]:
     """Each step's leaves. Small steps are taken from memory together, since the calls are all their cost."""
-    in_memory = isinstance(data, Pool) and data.target.device.type == "cpu"
-    row_bytes = sum(leaf.nbytes // len(leaf) for leaf in data.leaves) if in_memory else 0
-    most = _BYTES_TAKEN_TOGETHER // (row_bytes * index.shape[1]) if row_bytes else 0
+    most = 0
+    if isinstance(data, Pool) and data.target.device.type == "cpu":
+        row_bytes = sum(leaf.nbytes for leaf in data.leaves) // len(data.leaves[0])
+        most = _BYTES_TAKEN_TOGETHER // max(1, row_bytes * index.shape[1])
     step = line = 0
     while step < len(active):
         end, lines = step + 1, active[step]
