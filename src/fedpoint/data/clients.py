@@ -20,6 +20,8 @@ Check = Callable[[list[Tensor]], tuple[Tensor, str] | None]
 
 _MOST_OF_FREE_GPU_MEMORY = 0.5
 _ROWS_AS_EVIDENCE = 1024
+_FEW_ENTRIES = 2**18
+_NUMPY_TYPES = (torch.float32, torch.int64, torch.float64)
 
 
 class NoRows(InputError):
@@ -97,10 +99,7 @@ class Pool(ClientData):
         return on_device(rows, self.leaves[0].device)
 
     def take(self, index: Tensor) -> list[Tensor]:
-        flat, device = index.flatten(), self.target.device
-        return [
-            leaf.index_select(0, flat).view(index.shape + leaf.shape[1:]).to(device) for leaf in self.leaves
-        ]
+        return [_rows_at(leaf, index).to(self.target.device) for leaf in self.leaves]
 
     def walk(self, size: int, client: int | None = None) -> Iterator[list[Tensor]]:
         first, last = self.offsets[[0, -1] if client is None else [client, client + 1]]
@@ -124,6 +123,13 @@ class Pool(ClientData):
             return False
         by_client = (leaf.unflatten(0, (len(self.sizes), -1)) for leaf in self.leaves)
         return all(bool((leaf == leaf[0]).all()) for leaf in by_client)
+
+
+def _rows_at(leaf: Tensor, index: Tensor) -> Tensor:
+    # NumPy starts in half the time, but has only one thread.
+    if leaf.is_cpu and leaf.dtype in _NUMPY_TYPES and index.numel() * leaf.stride(0) < _FEW_ENTRIES:
+        return torch.from_numpy(leaf.numpy().take(index.numpy(), 0))
+    return leaf.index_select(0, index.flatten()).view(index.shape + leaf.shape[1:])
 
 
 class Streamed(ClientData):

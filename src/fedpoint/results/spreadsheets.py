@@ -12,10 +12,8 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
-def as_text(value: object) -> object:
+def as_text(value: str) -> str:
     """Put an apostrophe before text that a spreadsheet would take for a formula. "-1" is none."""
-    if not isinstance(value, str):
-        return value
     # The CSV writer leaves a lone carriage return unquoted, and what follows it would start a row.
     text = value.replace("\r\n", "\n").replace("\r", "\n")
     return "'" + text if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else text
@@ -26,6 +24,8 @@ def write_csv(table: pd.DataFrame, target: StrPath | TextIO) -> None:
     safe = table.copy(deep=False)
     for position, dtype in enumerate(table.dtypes):
         if not is_numeric_dtype(dtype):
-            cells = [as_text(value) for value in table.iloc[:, position].tolist()]
+            values = table.iloc[:, position].tolist()
+            texts = {text: as_text(text) for text in {value for value in values if isinstance(value, str)}}
+            cells = [texts[value] if isinstance(value, str) else value for value in values]
             safe.isetitem(position, pd.array(cells, dtype=object))
     safe.to_csv(target, header=[as_text(str(name)) for name in table.columns], index=False)
