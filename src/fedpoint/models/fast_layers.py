@@ -17,11 +17,13 @@ _NARROW = 16
 _VIEWS = (Tensor.view, Tensor.view_as)
 
 
-def _conv2d_channels_last(input: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
+def _conv2d_channels_last(input: Tensor, weight: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
     if input.ndim != 4:
         return None
+    if input.is_cpu and 4 * input.numel() < weight.numel():  # Rearranging the weight would cost more.
+        return torch.conv2d(input.contiguous(), weight, *arguments, **options)
     # With one channel `contiguous` would change nothing, and the kernel would not see the wish.
-    return torch.conv2d(input.to(memory_format=torch.channels_last), *arguments, **options)
+    return torch.conv2d(input.to(memory_format=torch.channels_last), weight, *arguments, **options)
 
 
 def is_thin(rows: int, weight: Tensor) -> bool:

@@ -25,6 +25,7 @@ _SECONDS_PER_CALL = 2e-4
 _BYTES_PER_SECOND = {"cpu": 4e9, "cuda": 2e11}
 _SECONDS_BEFORE_TRACING = 0.5
 _SECONDS_BEFORE_KERNELS = 2.0
+_OPERATIONS_OF_A_SHORT_TRACE = 50
 _SECONDS_BEFORE_COMPILING = 60.0
 NEVER = 2**62
 
@@ -122,9 +123,12 @@ def choose_plan(
     traffic = sizes.steps * sizes.lanes * (lane_bytes + activations)
     seconds = calls * _SECONDS_PER_CALL + traffic / _BYTES_PER_SECOND[device.type if on_gpu else "cpu"]
     kernels = on_gpu and stacked and survey.convolutions
-    trace_from = int((_SECONDS_BEFORE_KERNELS if kernels else _SECONDS_BEFORE_TRACING) / seconds)
+    wait = _SECONDS_BEFORE_KERNELS if kernels else _SECONDS_BEFORE_TRACING
+    trace_from = int(wait * max(1, survey.operations / _OPERATIONS_OF_A_SHORT_TRACE) / seconds)
     # A chunk that fits a CPU's cache gains nothing from fused kernels.
     compile_from = NEVER if stacked and not on_gpu else int(_SECONDS_BEFORE_COMPILING / seconds)
+    if not (stacked or on_gpu) and survey.table_bytes > max(activations, _CACHE_BYTES / 4):
+        trace_from = compile_from = NEVER  # A trace would fill in each table's whole gradient.
     if compile:
         trace_from = compile_from = 0
     traceable = survey.traceable and uniform

@@ -16,6 +16,7 @@ from fedpoint.methods.numbers import Number
 from fedpoint.models import derivatives
 from fedpoint.models.first_call import first_line
 from fedpoint.models.objective import Objective
+from fedpoint.models.plain_step import plain_step
 from fedpoint.models.survey import Survey
 from fedpoint.models.tracing import Piece, TracedGradient, deposit
 
@@ -64,6 +65,8 @@ class Stepper:
 
     def _watch_surroundings(self) -> None:
         """Traces and graphs hold Python values as constants, so they end when user code changes one."""
+        if self.plan.trace_from == NEVER and self.graphs is None:
+            return
         surroundings = self.objective.surroundings()
         replaying = self._traces or self.graphs is not None
         if self._surroundings not in (None, surroundings) and replaying:
@@ -135,8 +138,12 @@ class Stepper:
             arguments = self._seeds[index], parameters, space.views("buffers", which), *batch
             with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
                 program, kernels = self._program(which, arguments, y is None)
-                loss, *pieces = program(*arguments)
-                deposit(parameters if descend else space.views("gradients", which), pieces, descend, kernels)
+                targets = parameters if descend else space.views("gradients", which)
+                if program is None:
+                    loss = plain_step(self.objective, targets, descend, *arguments)
+                else:
+                    loss, *pieces = program(*arguments)
+                    deposit(targets, pieces, descend, kernels)
             losses.append(loss)
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)
@@ -144,8 +151,8 @@ class Stepper:
 
     def _program(
         self, which: Which, arguments: tuple[Any, ...], in_workspace: bool
-    ) -> tuple[Callable[..., Sequence[Piece]], bool]:
-        """What gives these lanes' loss and gradients, and whether it runs Triton kernels."""
+    ) -> tuple[Callable[..., Sequence[Piece]] | None, bool]:
+        """What gives these lanes' loss and gradients, or None for a plain step, and whether Triton runs."""
         single = isinstance(which, int)
         function = self.objective if single else self.stacked
         leaves = arguments[3]
@@ -158,6 +165,8 @@ class Stepper:
                 lanes = 1 if single else leaves[0].shape[0]
                 compiled = self._compiling and self.plan.compiles(lanes)
                 return (trace.compiled_call if compiled else trace), trace.kernels
+        if single and arguments[0].is_cpu:
+            return None, False
         return partial(derivatives.loss_and_gradients, function), False
 
     def _trace(self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
