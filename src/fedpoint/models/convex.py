@@ -14,9 +14,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedpoint.errors import InputError, check_count, check_number
+from fedpoint.models import cpu_products
 from fedpoint.models.block import Block
 
 DEFAULT_L2 = 1e-3
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    if left.shape[0] == 1 and cpu_products.is_large(left.shape[1], right[0]):
+        return cpu_products.product(left[0], right[0])[None]
+    return torch.bmm(left, right)
 
 
 class ConvexModel(nn.Module, ABC):
@@ -158,14 +165,14 @@ class ConvexModel(nn.Module, ABC):
         groups, vectors, _ = z.shape
         count = self.outputs * self.features
         weight = z[..., :count].reshape(groups, vectors * self.outputs, self.features)
-        outputs = torch.bmm(weight, block.x.mT).unflatten(1, (vectors, self.outputs))
+        outputs = _multiply(weight, block.x.mT).unflatten(1, (vectors, self.outputs))
         return outputs.add_(z[..., count:, None]) if block.bias else outputs
 
     def _pull_back(self, total: Tensor, slopes: Tensor, x: Tensor, weights: Tensor) -> None:
         """Add to `total[G, K, P]` the weighted sum over rows of `slopes[G, K, C, R]` times the row."""
         count = self.outputs * self.features
         slopes *= weights[:, None, None]
-        total[..., :count].add_(torch.bmm(slopes.flatten(1, 2), x).view(*total.shape[:2], count))
+        total[..., :count].add_(_multiply(slopes.flatten(1, 2), x).view(*total.shape[:2], count))
         if total.shape[2] > count:
             total[..., count:].add_(slopes.sum(3))
 

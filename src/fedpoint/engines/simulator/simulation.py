@@ -180,7 +180,7 @@ class Simulation(Options):
         if outcome.diverged is not None:
             self._stop(outcome.diverged, _DIVERGED)
         if self.tolerance is not None and self._certifier is not None:
-            close = self._certifier.certificates(federation.server["x"]) <= self.tolerance
+            close = self._certifier.certified(federation.server["x"], self.tolerance)
             self._stop(close & federation.running, _CONVERGED)
         values: dict[str, Any] = self._observe(round + 1)
         values["dropped"] = self._history.note_drops(outcome.drops) if outcome.drops else 0
