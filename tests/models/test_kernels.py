@@ -79,6 +79,18 @@ def test_thin_products(rows, inputs, outputs):
         assert error(weight, expected) < 1e-6
 
 
+def test_a_wrong_update_is_refused_before_its_first_use(monkeypatch):
+    from fedpoint.models.kernels import products
+
+    check = products.check_against_pytorch.__wrapped__
+    check(torch.device(DEVICE))
+    monkeypatch.setattr(
+        products, "multiply_into", lambda target, left, right, add: target.copy_(left @ right)
+    )
+    with pytest.raises(RuntimeError, match="differs from PyTorch's"):
+        check(torch.device(DEVICE))
+
+
 class Viewing(nn.Module):
     def __init__(self):
         super().__init__()

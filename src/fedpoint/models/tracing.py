@@ -73,15 +73,15 @@ class TracedGradient:
     def _trace_stacked(self, function: LossFunction, examples: list[Arguments]) -> list[fx.GraphModule]:
         if examples[0][0].is_cuda:
             try:
-                from fedpoint.models.kernels import layers
+                from fedpoint.models.kernels import layers, products
 
                 traces = [
                     _trace(function, one, layers.REPLACEMENTS, layers.fuse_relus, layers.use_thin_products)
                     for one in examples
                 ]
-                self.kernels = any(
-                    getattr(n.target, "namespace", "") == "fedpoint" for n in traces[0].graph.nodes
-                )
+                if any(getattr(node.target, "namespace", "") == "fedpoint" for node in traces[0].graph.nodes):
+                    products.check_against_pytorch(examples[0][0].device)
+                    self.kernels = True
                 return traces
             except Exception as error:
                 self.failure = f"no Triton kernels ({first_line(error)})"

@@ -1,5 +1,6 @@
 """Products of a few float32 rows with a large weight per lane. Memory bounds them, and cuBLAS falls short."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -76,6 +77,22 @@ def thin_product(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 thin_product.register_fake(lambda rows, weight: rows.new_empty(*rows.shape[:2], weight.shape[2]))
+
+
+@cache
+def check_against_pytorch(device: torch.device) -> None:
+    """Refuse a device on which the update in place differs from PyTorch's product."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (2, 48, 272), (2, 10, 48), (2, 10, 272)
+    start, slopes, rows = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes
+    )
+    for add in (True, False):
+        target = start.to(device, copy=True)
+        multiply_into(target, slopes.to(device).mT, rows.to(device), add)
+        expected = start.double().baddbmm(slopes.double().mT, rows.double(), beta=add)
+        if not torch.allclose(target.cpu().double(), expected, rtol=0, atol=1e-4):
+            raise RuntimeError("a product differs from PyTorch's on this GPU")
 
 
 def multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
