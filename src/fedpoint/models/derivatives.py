@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedpoint.models.objective import Objective
+from fedpoint.models.recurrence import Stepwise
 
 LossFunction = Callable[..., Tensor]
 """`(parameters, buffers, leaves[, row_weights]) -> loss`, as an Objective is."""
@@ -38,6 +39,7 @@ def stacked(objective: Objective) -> LossFunction:
         with (
             sdpa_kernel(SDPBackend.MATH),
             _PaddingInEveryLane() if objective.padding_index else nullcontext(),
+            Stepwise() if objective.recurrent else nullcontext(),
         ):
             return mapped(*arguments)
 

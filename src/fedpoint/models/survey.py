@@ -121,9 +121,11 @@ def _large_tables(objective: Objective, call: FirstCall) -> list[nn.Module]:
 def _evident_obstacle(objective: Objective, call: FirstCall) -> str | None:
     hooked = any(part._backward_hooks or part._backward_pre_hooks for part in objective.module.modules())
     large = call.row_bytes * _TRIAL_ROWS + 8 * objective.layout.size > _LARGEST_STACKABLE_BYTES
+    has_lstm = any(isinstance(part, nn.LSTM) for part in objective.module.modules())
+    fused = has_lstm or (objective.recurrent and objective.device.type != "cpu")
     obstacles = {
         "the model or loss changes Python state or draws from Python's generators": call.python_state,
-        "recurrent layers cannot be stacked": objective.recurrent,
+        "its recurrent layers have kernels of their own, which cannot be stacked": fused,
         "the model has hooks on its gradients": hooked or objective.gradient_hooks,
         "the model or loss has a backward pass of its own": call.own_backward,
         "the model assigns to its tensors' .data": call.swaps_data,

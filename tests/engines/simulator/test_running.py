@@ -292,7 +292,7 @@ def test_the_result_says_why_a_model_runs_one_client_at_a_time():
 
     options = {
         "clients": labelled([3, 3], (5, 4)),
-        "model": seeded(lambda: nn.GRU(4, 2)),
+        "model": seeded(lambda: nn.LSTM(4, 2)),
         "objective": objective,
     }
     execution = run(**options).execution

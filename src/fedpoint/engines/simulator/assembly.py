@@ -1,6 +1,7 @@
 """From a user's model, data and method to a worker that can train on them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedpoint.data import trees
 from fedpoint.data.clients import ClientData, Pool, Streamed, Target, numbers_only, read_clients
 from fedpoint.engines.randomness import seeded
 from fedpoint.engines.simulator.convex_worker import ConvexWorker
-from fedpoint.engines.simulator.execution import Sizes, choose_plan, closed_form_plan
+from fedpoint.engines.simulator.execution import Plan, Sizes, choose_plan, closed_form_plan
 from fedpoint.engines.simulator.network_worker import NetworkWorker
 from fedpoint.engines.simulator.options import Options
 from fedpoint.engines.simulator.trial_models import differing_constants
@@ -29,6 +30,7 @@ from fedpoint.models.survey import Survey, survey
 
 _LARGEST_TRIAL_BATCH = 256
 _MOST_TRIAL_CLIENTS = 16
+_FEWEST_RECURRENT_LANES = 6
 
 
 class Assembly:
@@ -155,10 +157,19 @@ class Assembly:
             assert self.objective.convex is not None
             plan = closed_form_plan(self.survey, sizes, self.device, options.mode, options.chunk)
             return ConvexWorker(self.objective.convex, data, method, plan, options.seed)
-        plan = choose_plan(
-            self.survey, sizes, self.device, data.uniform, options.mode, options.chunk, options.compile
-        )
-        return NetworkWorker(self.objective, self.survey, data, method, plan, options.seed)
+        return NetworkWorker(self.objective, self.survey, data, method, self._plan(sizes), options.seed)
+
+    def _plan(self, sizes: Sizes) -> Plan:
+        options = self.options
+        stepwise = self.objective.recurrent and self.survey.obstacle is None
+        # Such a trace grows with the sequence, so it is made only when asked for.
+        compile = bool(options.compile) if stepwise else options.compile
+        rest = sizes, self.device, self.data.uniform, options.mode, options.chunk, compile
+        plan = choose_plan(self.survey, *rest)
+        if stepwise and options.mode is None and plan.stacked and plan.usual_chunk < _FEWEST_RECURRENT_LANES:
+            reason = "a chunk has too few clients to pay for stacking recurrent layers"
+            return choose_plan(replace(self.survey, obstacle=reason), *rest)
+        return plan
 
     def label_counts(self) -> np.ndarray | None:
         """Training rows by client and class, where the data is in memory and has one label per row."""

@@ -59,7 +59,11 @@ class Evaluator:
         self._rows_at_once = max(1, batch_bytes // assembly.survey.row_bytes)
         survey, self._autograd = assembly.survey, assembly.survey.differentiates
         self._stacks = not (
-            survey.obstacle or survey.convolutions or self.metrics or self.objective.own_modes
+            survey.obstacle
+            or survey.convolutions
+            or self.metrics
+            or self.objective.own_modes
+            or self.objective.recurrent
         )
 
     def measure(self, server: State, training: ClientData) -> Values:
