@@ -258,3 +258,10 @@ def test_a_folders_tables(tmp_path):
     (tmp_path / "c.xls").touch()
     with pytest.raises(InputError, match=r"c\.xls is in a format that is not read"):
         table_files(tmp_path)
+
+
+@pytest.mark.parametrize("top", ["NA", "none", "NaN ", "unknown"])
+def test_a_missing_word_on_top_leaves_a_column_of_numbers(tmp_path, top):
+    column = one_column(tmp_path, [top, *["1.5"] * 30], missing=["Unknown"])
+    assert column.kind == "number"
+    assert np.isnan(column.values[0]) and (column.values[1:] == 1.5).all()

@@ -1,5 +1,6 @@
 """From cells to numbers, dates and categories. A column that reads two ways, or only in part, is refused."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -40,6 +41,7 @@ _DATE_FORMATS = (
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_WORD = re.compile(r"(?!inf|nan)[a-z][ -~]*")
 _LARGEST = 1e100
 _FEW_CELLS = 50_000
 """Up to this size, planning a query takes longer than running it on every cell."""
@@ -53,7 +55,8 @@ class ColumnReader:
         self.missing_words = {*MISSING, *(fold(word) for word in options.missing)}
         cells.database.execute(_MACROS)
         given = [tidy(word).lower() for word in options.missing]
-        cells.fetch("SET VARIABLE missing = ?", [*MISSING_NUMBER, *given])
+        self._missing_numbers = [*MISSING_NUMBER, *given]
+        cells.fetch("SET VARIABLE missing = ?", self._missing_numbers)
         self.count: int = cells.fetch("SELECT count(*) FROM cells")[0][0]
         self._small = self.count * len(cells.header) <= _FEW_CELLS
         self._firsts: dict[str, dict[int, int]] = {}
@@ -129,26 +132,41 @@ class ColumnReader:
 
     def _numbers(self, indices: list[int]) -> dict[int, NDArray[np.float64]]:
         """The columns that hold nothing but numbers and missing values."""
-        expressions = {index: f"c{index}::DOUBLE" for index in indices if index in self.cells.numeric}
-        texts = [index for index in indices if index not in self.cells.numeric]
-        checks = [f"bool_and(c{index} IS NULL OR plain(c{index}) IS NOT NULL)" for index in texts]
-        plain = (
-            dict(zip(texts, self.cells.fetch(f"SELECT {', '.join(checks)} FROM cells")[0], strict=True))
-            if texts
-            else {}
+        typed = [index for index in indices if index in self.cells.numeric]
+        texts = self._without_words([index for index in indices if index not in self.cells.numeric])
+        numbers = self._by_index(
+            {index: f"coalesce(c{index}::DOUBLE, 'nan')" for index in typed}
+            | {index: f"CASE WHEN c{index} IS NULL THEN 'nan' ELSE plain(c{index}) END" for index in texts}
         )
+        plain = {index: not np.ma.is_masked(numbers[index]) for index in texts}
         marks = {index: {"."} if plain[index] else self._fitting_marks(index) for index in texts}
         if self.cells.separator != "," or any("," in fitting for fitting in marks.values()):
             marks |= {index: self._fitting_marks(index) for index in texts if plain[index]}
         shown = {mark for index in texts if len(marks[index]) == 1 for mark in marks[index]}
+        expressions = {}
         for index in texts:
-            if marks[index]:
-                mark = self._choose_mark(index, marks[index], shown)
-                expressions[index] = f"{'plain' if plain[index] and mark == '.' else _MARKS[mark]}(c{index})"
-        if not expressions:
-            return {}
-        arrays = self._arrays([f"coalesce({expression}, 'nan')" for expression in expressions.values()])
+            mark = self._choose_mark(index, marks[index], shown) if marks[index] else None
+            if not (plain[index] and mark == "."):
+                del numbers[index]
+                if mark:
+                    expressions[index] = f"coalesce({_MARKS[mark]}(c{index}), 'nan')"
+        return numbers | self._by_index(expressions)
+
+    def _by_index(self, expressions: dict[int, str]) -> dict[int, NDArray[Any]]:
+        arrays = self._arrays(list(expressions.values())) if expressions else []
         return dict(zip(expressions, arrays, strict=True))
+
+    def _without_words(self, indices: list[int]) -> list[int]:
+        """A word among a column's top cells spares it the costly tests for numbers."""
+
+        def is_word(cell: str | None) -> bool:
+            text = (cell or "").lower().strip()
+            return bool(_WORD.fullmatch(text)) and text not in self._missing_numbers
+
+        top = ", ".join(f"c{index}" for index in indices)
+        columns = zip(*self.cells.fetch(f"SELECT {top} FROM cells LIMIT 20"), strict=True) if top else ()
+        worded = {index for index, cells in zip(indices, columns, strict=False) if any(map(is_word, cells))}
+        return [index for index in indices if index not in worded]
 
     def _fitting_marks(self, index: int) -> set[str]:
         return {mark for mark, macro in _MARKS.items() if self._first(index, f"{macro}(x) IS NULL") is None}
