@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -35,3 +36,9 @@ def test_json_is_valid_and_alone(capsys):
         True, {"loss": np.float32("nan"), "rounds": np.int64(3), "bands": [float("inf"), 0.5]}, ["no"]
     )
     assert capsys.readouterr().out == '{"loss": null, "rounds": 3, "bands": [null, 0.5]}\n'
+
+
+def test_a_command_called_from_python_leaves_the_collector_alone():
+    before = gc.get_threshold(), gc.get_freeze_count()
+    assert run("--version").status == 0
+    assert (gc.get_threshold(), gc.get_freeze_count()) == before

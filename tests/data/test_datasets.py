@@ -222,3 +222,13 @@ def test_unknown_names_and_files(tmp_path):
     (tmp_path / "text.npz").write_text("x,y")
     with pytest.raises(fp.InputError, match=r"text\.npz is damaged"):
         fp.datasets.load(tmp_path / "text.npz")
+
+
+def test_the_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    splits = fp.datasets.digits()
+    x, y = map(torch.cat, zip(splits.train, splits.test, strict=True))
+    pixels = (x * splits.std + splits.mean).round().flatten(1)
+    expected = np.column_stack(load_digits(return_X_y=True))
+    assert sorted(np.column_stack([pixels, y]).tolist()) == sorted(expected.tolist())

@@ -3,6 +3,7 @@
 Command files import PyTorch, pandas and the like inside their functions, so that `--help` answers at once.
 """
 
+import gc
 import re
 import sys
 import warnings
@@ -40,7 +41,17 @@ app.add_typer(reproduce.app, name="reproduce")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake is one line on standard error."""
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is not None:
+        return _run(list(arguments))
+    # The process is the command's own. Searching all the libraries' objects for cycles, again and again while
+    # they load and once more at the exit, would take a third of a short command's time.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    status = _run(sys.argv[1:])
+    gc.freeze()
+    return status
+
+
+def _run(words: list[str]) -> int:
     try:
         with warnings.catch_warnings(), output.interruptible():
             warnings.showwarning = _show_warning

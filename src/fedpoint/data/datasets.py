@@ -5,8 +5,11 @@ clients = fp.partition(train, 10, fp.Dirichlet(0.3))
 """
 
 import os
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import TypeAlias
+
+import numpy as np
 
 from fedpoint.data.arrays import CIFAR_FILES, IDX_FILES, base_name, read_cifar, read_idx, read_npz
 from fedpoint.data.files import download, existing, read_files
@@ -20,6 +23,7 @@ Location: TypeAlias = str | os.PathLike[str]
 
 NAMES = ("digits", "fashion-mnist", "cifar10")
 
+_DIGITS = "sklearn/datasets/data/digits.csv.gz"
 _FASHION_INSTALLED = Path("/usr/share/datasets/fashion-mnist")
 _FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _FASHION_MD5 = (
@@ -59,9 +63,9 @@ def load(name_or_path: Location, seed: int = 0, *, size: int | None = None) -> S
 
 def digits(seed: int = 0) -> Splits:
     """scikit-learn's 1,797 handwritten digits, as 1 x 8 x 8 images. Needs no download."""
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
+    # Importing scikit-learn for its loader would take a second.
+    table = np.loadtxt(str(distribution("scikit-learn").locate_file(_DIGITS)), delimiter=",")
+    x, y = table[:, :-1], table[:, -1].astype(np.int64)
     return standardize(x.reshape(-1, 1, 8, 8), y, hold_out(y, seed), list("0123456789"))
 
 
