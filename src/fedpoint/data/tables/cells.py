@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import torch
 
 from fedpoint.data.tables import limits
 from fedpoint.data.tables.names import fold, listed, quoted, tidy
@@ -48,7 +49,9 @@ def open_cells(path: Path, expected: Collection[str], options: TableOptions) -> 
     limits.check(path.stat().st_size, limits.BYTES, str(path), "bytes", _FEWER)
     load = {".parquet": _load_parquet, ".xlsx": _load_workbook}.get(path.suffix.lower(), _load_text)
     offline: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with tempfile.TemporaryDirectory() as scratch, closing(duckdb.connect(config=offline)) as database:
+    # DuckDB would count cores that this process may not use, and its threads would then hinder each other.
+    config = offline | {"threads": torch.get_num_threads()}
+    with tempfile.TemporaryDirectory() as scratch, closing(duckdb.connect(config=config)) as database:
         database.execute("SET temp_directory = ?", [scratch])
         database.execute("SET allowed_directories = ?", [[scratch]])
         database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
