@@ -1,4 +1,4 @@
-"""The cases of the wide suite. Most are the mlp workload, on synthetic data, with one thing changed."""
+"""The cases of the wide suite, on synthetic data. Most are the mlp workload with one thing changed."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,11 @@ from torch.utils.data import Dataset
 
 import fedpoint as fp
 from benchmarks import networks
-from benchmarks.data import Pair, blotches, clusters, sentences
+from benchmarks.data import Pair, blotches, clusters, correlated, sentences
+from benchmarks.interfaces.commands import TRAIN_TABLE, Command
+from benchmarks.interfaces.iteration import Iterating, diffusion, rotation
+from benchmarks.interfaces.optimizer import Training
+from benchmarks.interfaces.tuning import Tuning
 from benchmarks.job import Job
 from benchmarks.measurement import Band
 
@@ -21,16 +25,18 @@ STEPS = fp.FedAvg(lr=0.1, local_steps=6, batch_size=10)
 
 
 class Case(NamedTuple):
-    build: Callable[[], Job] | None
-    """None stands for `fp.iterate`, which takes no job."""
+    build: Callable[[], Job] | Iterating | Training | Tuning | Command
+    """A job for `fp.simulate`, or the work for another interface."""
     rounds: int = 16
     """The plain loop's. fedpoint runs `longer` times as many, so that its later half is past tracing."""
     against: str | None = None
     """Another case, whose round in fedpoint should take as long."""
     cold: bool = False
-    """Whether each side starts in a fresh process, and the whole job is what counts."""
+    """Whether each side starts in a fresh process."""
     band: Band = Band(0.15, 0.06)
     longer: int = 3
+    whole: bool = False
+    """Whether the whole job is what counts, and not the time per round."""
 
 
 def mlp(method: Any = EPOCH, split: Callable[[Pair], Any] | None = None, **changes: Any) -> Job:
@@ -95,6 +101,31 @@ def short_job() -> Job:
     return Job(fp.MLP(64, 10), fp.partition(train, 10), fp.FedAvg(lr=0.1), test, eval_every=1)
 
 
+def convex(make: Callable[[], nn.Module], rows: int, features: int, classes: int) -> Job:
+    train, test = correlated(rows, features, classes)
+    return Job(make(), fp.partition(train, 20), fp.FedAvg(lr=0.01), test, eval_every=1)
+
+
+def whole(build: Any, rounds: int, **settings: Any) -> Case:
+    return Case(build, rounds, longer=1, whole=True, **settings)
+
+
+def tuning(build: Callable[[], Job], method: Any, rounds: int, trials: int, **grid: list[Any]) -> Case:
+    return whole(Tuning(build, {"only": method}, {"only": grid}, trials), rounds)
+
+
+def training(
+    model: Callable[[], nn.Module], data: Any, rounds: int, method: Any, groups: bool = False
+) -> Case:
+    """Both sides take the same batches."""
+    return Case(Training(model, data, method, groups), rounds, band=Band(0.02, 0.01), longer=1)
+
+
+def command(*settings: Any) -> Case:
+    """The two sides hold out different rows."""
+    return whole(Command(*settings), 1, band=Band(0.5, 0.05))
+
+
 _TEXT = partial(sentences, 10_000, networks.LENGTH, networks.VOCABULARY, networks.CLASSES)
 _IMAGES = partial(blotches, 10_000)
 _COMPRESSORS = {
@@ -110,6 +141,18 @@ _NOISES = {
     "student": fp.StudentT(3, 0.01),
 }
 _AGGREGATORS = {"median": fp.Median(), "trimmed": fp.TrimmedMean(0.1), "clipped": fp.ClippedMean(1.0)}
+_ROWS = partial(clusters, 10_000, (784,))
+_TRAINED = {
+    "small": (partial(fp.MLP, 20, 10, 64), partial(clusters, 10_000, (20,)), 100),
+    "large": (partial(fp.MLP, 784, 10, (2048, 2048)), _ROWS, 6),
+    "transformer": (networks.Transformer, _TEXT, 8),
+    "batchnorm": (partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, 12),
+    "frozen": (networks.adapted_backbone, _ROWS, 20),
+}
+_OPTIMIZERS = {"sgd": fp.FedAvg(lr=0.03), "savic": fp.SAVIC(lr=3e-5), "diloco": fp.DiLoCo(lr=3e-4)}
+_SOFTMAX = partial(convex, partial(fp.Softmax, 784, 10), 20_000, 784, 10)
+_LSTM = network(networks.LSTM, _TEXT, lr=2.0)
+_PREDICT = "predict run sites --out predictions.csv", "predict_table.py sites"
 
 CASES = {
     "epochs": on_mlp(),
@@ -137,12 +180,44 @@ CASES = {
     "thousand-clients": Case(partial(population, 1000), rounds=60),
     "million-clients": Case(partial(population, 1_000_000), rounds=60, against="thousand-clients"),
     "transformer": network(networks.Transformer, _TEXT, lr=0.1),
-    "lstm": network(networks.LSTM, _TEXT, lr=2.0),
+    "lstm": _LSTM,
     "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.03),
     "groupnorm": network(partial(networks.normalized_cnn, partial(nn.GroupNorm, 4)), _IMAGES, lr=0.03),
-    "adapters": network(networks.adapted_backbone, partial(clusters, 10_000, (784,)), lr=0.05),
-    "iterate": Case(None, rounds=1000, longer=1),
-    "short-job": Case(short_job, rounds=3, cold=True, longer=1),
+    "adapters": network(networks.adapted_backbone, _ROWS, lr=0.05),
+    "short-job": whole(short_job, 3, cold=True),
+    "convex-logistic": whole(partial(convex, partial(fp.Logistic, 200), 200_000, 200, 2), 30),
+    "convex-softmax": whole(_SOFTMAX, 30),
+    "iterate-small": Case(Iterating(rotation, (20, 10), 1), 10_000, longer=1),
+    "iterate-small-trials": Case(Iterating(rotation, (20, 10), 100), 1000, longer=1),
+    "iterate-small-exact": Case(Iterating(rotation, (20, 10), 1, None, None), 10_000, longer=1),
+    "iterate-large": Case(Iterating(rotation, (100, 20), 1), 300, longer=1),
+    "iterate-large-trials": Case(Iterating(diffusion, (100, 100), 100), 40, longer=1),
+    "iterate-large-exact": Case(Iterating(diffusion, (100, 100), 100, None, None), 100, longer=1),
+    **{
+        f"optimizer-{name}-{rule}": training(*trained, method)
+        for name, trained in _TRAINED.items()
+        for rule, method in _OPTIMIZERS.items()
+    },
+    **{
+        f"optimizer-groups-{rule}": training(*_TRAINED["large"], _OPTIMIZERS[rule], groups=True)
+        for rule in ("sgd", "diloco")
+    },
+    "compare-small": tuning(short_job, fp.FedAvg(), 5, 3, lr=[0.01, 0.03, 0.1, 0.3]),
+    "compare-large": tuning(mlp, EPOCH, 8, 2, lr=[0.01, 0.03, 0.1]),
+    "compare-unstacked": tuning(short_job, fp.SAVIC(), 5, 1, scaling=["adam", "oasis"], local_steps=[4, 8]),
+    "compare-lstm": tuning(
+        _LSTM.build, fp.FedAvg(local_steps=4, batch_size=16), 8, 1, lr=[0.25, 0.5, 1.0, 2.0]
+    ),
+    "compare-convex": tuning(_SOFTMAX, fp.FedAvg(), 10, 2, lr=[0.001, 0.003, 0.01]),
+    "command-digits": command(("train --out run", "digits.py")),
+    "command-compare": command(
+        ("compare --method fedavg --grid lr=0.03,0.1,0.3 --rounds 10 --out run", "digits.py 0.03 0.1 0.3")
+    ),
+    "command-table-small": command(TRAIN_TABLE, 2000),
+    "command-table-medium": command(TRAIN_TABLE, 40_000),
+    "command-table-large": command(TRAIN_TABLE, 400_000),
+    "command-predict-small": command(_PREDICT, 2000, TRAIN_TABLE),
+    "command-predict-large": command(_PREDICT, 200_000, TRAIN_TABLE),
 }
 
 

@@ -48,6 +48,15 @@ def clusters(rows: int, shape: Sequence[int], classes: int = 10) -> tuple[Pair, 
     return (x[:rows], y[:rows]), (x[rows:], y[rows:])
 
 
+def correlated(rows: int, features: int, classes: int) -> tuple[Pair, Pair]:
+    """`clusters` in float64, mixed so that a few directions hold most of the variance, as in photographs."""
+    mixing = torch.linalg.qr(torch.randn(features, features, generator=torch.Generator().manual_seed(0))).Q
+    spread = torch.arange(1, features + 1) ** -0.6
+    mixing *= spread[:, None] / spread.square().mean().sqrt()
+    train, test = (((x @ mixing).double(), y) for x, y in clusters(rows, (features,), classes))
+    return train, test
+
+
 def blotches(rows: int) -> tuple[Pair, Pair]:
     """`clusters` as 3 x 16 x 16 images of squares, which survive pooling."""
     train, test = ((interpolate(x, scale_factor=4), y) for x, y in clusters(rows, (3, 4, 4)))

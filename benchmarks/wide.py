@@ -13,12 +13,11 @@ import torch
 from benchmarks import reporting
 from benchmarks.cases import CASES, job_of
 from benchmarks.isolation import fresh_process
-from benchmarks.iteration import measure_iteration
 from benchmarks.measurement import Measurement, measure
 
 SIDES = ("fedpoint", "plain")
 _COLUMNS = ("case", "ms/round", "plain", "ratio", "job s", "plain", "loss", "plain")
-_WIDTHS = (18, 8, 7, 6, 6, 6, 6, 6)
+_WIDTHS = (28, 8, 7, 6, 6, 6, 6, 6)
 _SLOWEST = 1 / 1.1
 
 
@@ -43,7 +42,7 @@ def main(arguments: list[str]) -> int:
         else:
             rows[name] = _report(name, *outcome, base=rows.get(CASES[name].against, {}))
         reporting.write_json(options.json, list(rows.values()))
-    print("\nratio: the plain loop's time over fedpoint's, per round (for short-job, of the whole job)")
+    print("\nratio: the plain loop's time over fedpoint's, per round unless it says 'whole job'")
     return int(not all(row.get("agrees") for row in rows.values()))
 
 
@@ -60,8 +59,8 @@ def _measure_all(
         worker = restart()
         for name in names:
             case = CASES[name]
-            defaults = {"fedpoint": case.longer * case.rounds, "plain": case.rounds}
-            rounds = [(defaults | options.rounds)[side] for side in SIDES]
+            counts = {"fedpoint": case.longer * case.rounds, "plain": case.rounds} | options.rounds
+            rounds = [counts[side if callable(case.build) else "plain"] for side in SIDES]
             outcome: list[Measurement] | Exception = []
             try:
                 for side, count in zip(SIDES, rounds, strict=True):
@@ -73,8 +72,8 @@ def _measure_all(
 
 
 def _work(name: str, side: str, rounds: int, plain_rounds: int, options: argparse.Namespace) -> Measurement:
-    if CASES[name].build is None:
-        return measure_iteration(side, CASES[name].rounds, options.device)
+    if not callable(interface := CASES[name].build):
+        return interface.measure(side, rounds, options.device)
     job = job_of(CASES[name], device=options.device, compile=options.compile)
     return measure(job, side, rounds, [plain_rounds])
 
@@ -82,14 +81,17 @@ def _work(name: str, side: str, rounds: int, plain_rounds: int, options: argpars
 def _report(name: str, own: Measurement, plain: Measurement, base: dict[str, Any]) -> dict[str, Any]:
     case = CASES[name]
     scores = own.scores[plain.rounds], plain.scores[plain.rounds]
-    ratio = plain.job_seconds_at(own.rounds) / own.job_seconds if case.cold else plain.round_ms / own.round_ms
+    ratio = (
+        plain.job_seconds_at(own.rounds) / own.job_seconds if case.whole else plain.round_ms / own.round_ms
+    )
     row = {"case": name, "ratio": ratio, "agrees": case.band.holds(*scores)}
     remarks = ["SLOWER"] * (ratio < _SLOWEST) + ["DISAGREES"] * (not row["agrees"])
+    remarks += ["whole job"] * case.whole
     if "fedpoint" in base:
         row["over_base"] = own.round_ms / base["fedpoint"]["round_ms"]
         remarks.append(f"{row['over_base']:.2f}x {case.against}")
     times = (own.round_ms, plain.round_ms, ratio, own.job_seconds, plain.job_seconds)
     reporting.print_row(
-        (name, *times, scores[0][0], scores[1][0], "; ".join([*remarks, own.remark])), _WIDTHS
+        (name, *times, scores[0][0], scores[1][0], "; ".join(filter(None, [*remarks, own.remark]))), _WIDTHS
     )
     return row | {"fedpoint": asdict(own), "plain": asdict(plain)}

@@ -24,6 +24,7 @@ class Network:
         self.values = [parameter.detach() for parameter in self.parameters]
         self.sizes = [value.numel() for value in self.values]
         self.precision = torch.autocast(job.device, torch.bfloat16) if job.precision else nullcontext()
+        self.criterion = getattr(self.model, "loss", nn.functional.cross_entropy)
         self._written: tuple[Tensor | None, list[Tensor]] = (None, [])
 
     def pieces(self, vector: Tensor) -> list[Tensor]:
@@ -41,7 +42,7 @@ class Network:
 
     def loss(self, batch: Batch) -> Tensor:
         with self.precision:
-            return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+            return self.criterion(self.model(batch[0]), batch[1])
 
     def gradient(self, batch: Batch, **options: bool) -> Sequence[Tensor]:
         return torch.autograd.grad(self.loss(batch), self.parameters, **options)
@@ -61,7 +62,9 @@ def join(tensors: Iterable[Tensor]) -> Tensor:
 class SGD:
     def __init__(self, method: Any, network: Network) -> None:
         self.method, self.network = method, network
-        self.optimizer = torch.optim.SGD(network.parameters, method.lr)
+        self.optimizer = torch.optim.SGD(
+            network.parameters, method.lr, weight_decay=getattr(network.model, "l2", 0)
+        )
 
     def begin(self, x: Tensor, buffers: list[Tensor], shares: dict[int, float], one_batch: Callable) -> None:
         """Start a round."""
