@@ -192,11 +192,9 @@ def test_a_result_can_be_saved_beside_its_running_checkpoint(tmp_path):
     assert_same(fp.load(tmp_path), run(rounds=2))
 
 
-def test_a_folder_of_format_1_opens_and_continues(tmp_path):
-    """To write the folder afresh, while this format is unreleased:
-
-    rm -r tests/results/format_1 && python tests/resumable_runs.py write_fixture tests/results/format_1
-    """
+def test_a_folder_of_format_1_opens_and_continues(tmp_path, monkeypatch):
+    """Version 0.1.0 wrote the folder, so it must never be written afresh. Its SAVIC had no early clamp."""
+    monkeypatch.setattr("fedpoint.methods.scaling._EARLY_STEPS", 0)
     folder = shutil.copytree(FIXTURE, tmp_path / "run")
     loaded = fp.load(folder)
     assert isinstance(loaded.model, fp.Logistic) and loaded.model.l2 == 0.1

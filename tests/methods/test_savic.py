@@ -1,6 +1,7 @@
 """SAVIC against worked values, torch.optim and a few lines of NumPy."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -254,6 +255,23 @@ def test_each_scalings_defaults_train_a_network(scaling, scope, digits):
     )
     simulation = fp.Simulation(model, clients, fp.SAVIC(scaling=scaling, scope=scope), rounds=30, test=test)
     assert any(record.metrics["test_accuracy"] > 0.85 for record in simulation)
+
+
+@pytest.mark.parametrize(("elapsed", "direction"), [(99, [-20.0, 19.0, 5.0]), (100, [-70.0, 19.0, 6.0])])
+def test_gradients_are_clamped_in_early_rounds_but_measured_whole(elapsed, direction):
+    method, x = fp.SAVIC(lr=1.0, heavy_ball=True), torch.zeros(2, 3, dtype=torch.float64)
+    scaling, gradient = x + x.new_tensor([2.0, 2.0, 0.5]), x + x.new_tensor([-70.0, 19.0, 6.0])
+    message = {"x": x, "scaling": scaling, "momentum": x, "elapsed": x.new_tensor([elapsed, 500])}
+    work = method.begin(message, {}, x.clone())
+    method.stepper()(work, SimpleNamespace(gradient=lambda y: gradient.clone()), 1, 1.0)
+    assert_close(work["y"], -x.new_tensor([direction, [-70.0, 19.0, 6.0]]) / scaling)
+    assert_close(work["squares"], gradient.square())
+
+
+def test_the_default_survives_the_first_rounds_of_a_deep_network():
+    digits, model = fp.datasets.digits(), seeded(lambda: fp.MLP(64, 10, (256,) * 4))
+    result = fp.simulate(model, fp.partition(digits.train, 4), fp.SAVIC(), rounds=8, test=digits.test)
+    assert result.stopped == "rounds" and result.history["test_accuracy"].iloc[-1] > 0.85
 
 
 def test_untouched_entries_do_not_drag_the_relative_floor_down():

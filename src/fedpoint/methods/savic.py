@@ -10,7 +10,7 @@ from fedpoint.methods.local import LocalMethod
 from fedpoint.methods.numbers import Schedule, is_used
 from fedpoint.methods.part import Part
 from fedpoint.methods.protocol import Clients, Constants, Exchange, Setting, State, Summary
-from fedpoint.methods.scaling import KINDS, LocalScaling, Rule, SharedScaling
+from fedpoint.methods.scaling import KINDS, EarlyLimit, LocalScaling, Rule, SharedScaling
 from fedpoint.methods.steps import AverageIterate, DriftCorrection, Momentum
 
 _UNSCALED_LR = 0.01
@@ -26,6 +26,7 @@ class SAVIC(LocalMethod):
 
     With `scope="global"` all clients share `D`. It is measured on the last round's steps ("accumulated"), or
     in an extra exchange on a new batch ("fresh-squares", "fresh-mean", and always for Hessian scalings).
+    With the default statistic, floor and momentum, gradients are clamped to `10 D` in the first 100 steps.
     With `scope="local"` each client updates its own `D` at each step, and `statistic` plays no part. That
     converges to the wrong point when the clients' data differ.
 
@@ -133,10 +134,18 @@ class SAVIC(LocalMethod):
                 "do not hold. Use statistic='accumulated' with a gradient scaling, or scope='local'."
             )
 
+    @property
+    def _limits_early_steps(self) -> bool:
+        """It belongs to the default for networks, not to the paper's forms or the certified one."""
+        shared, floored = self.shared_scaling, is_used(self.relative_floor) and not self.additive_floor
+        return bool(shared and shared.accumulated) and floored and is_used(self.momentum) and not self.ceiling
+
     def parts(self) -> Sequence[Part]:
         parts: list[Part] = []
         if self.scaling != "none":
             parts.append(self.shared_scaling or LocalScaling(self.rule))
+        if self._limits_early_steps:
+            parts.append(EarlyLimit())
         if self.correct_drift:
             parts.append(DriftCorrection())
         if is_used(self.momentum):

@@ -1,5 +1,6 @@
 """The diagonal scaling D that local steps divide by."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,9 @@ from fedpoint.methods.numbers import Number, as_number, is_used
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import Batch, State, Summary
 from fedpoint.methods.steps import counter
+
+_EARLY_STEPS = 100
+_EARLY_LIMIT = 10.0
 
 
 class Kind(NamedTuple):
@@ -140,6 +144,25 @@ class SharedScaling(Part):
         dilution = (smoothed.shape[1] / (2 * reached)).clamp_(min=1)
         scaling = replace(rule, relative_floor=rule.relative_floor * dilution).scaling(smoothed, out=marks)
         return scaling if smoothed.is_cpu and reached.all() else scaling.where(reached > 0, previous)
+
+
+class EarlyLimit(Part):
+    """`g = clamp(g, -10 D, 10 D)` in rounds that start within a run's first 100 local steps.
+
+    A network's first gradients say little of the next: they grow, and dead units wake. Divided by a `D` that
+    stands still, they would wreck it in one round. It needs a shared scaling, and the momentum's step count.
+    """
+
+    entrywise = True
+
+    def begin(self, work: Work) -> None:
+        limit = as_number(torch.where(work["elapsed"] < _EARLY_STEPS, _EARLY_LIMIT, math.inf))
+        work["limit"] = limit if isinstance(limit, Tensor) or limit < math.inf else None
+
+    def step(self, work: Work, step: Step) -> None:
+        if work["limit"] is not None:
+            limit = cast(work["limit"], step.direction)
+            step.direction.div_(work["scaling"]).clamp_(-limit, limit).mul_(work["scaling"])
 
 
 @dataclass(frozen=True)
