@@ -82,8 +82,9 @@ WORKLOADS = {
     "cifar-cnn": Workload(
         cifar_cnn, "cuda", {"fedpoint": 1500, "fedpoint-bf16": 1500, "plain": 12, "pfl": 12}
     ),
-    # Early rounds of ResNet-18 on skewed clients vary a lot from run to run.
+    # Early rounds of ResNet-18 on skewed clients vary a lot from run to run. fedpoint compiles after about
+    # 40 rounds, and the later half of its rounds is timed.
     "resnet": Workload(
-        resnet, "cuda", {"fedpoint": 20, "fedpoint-bf16": 20, "plain": 4, "plain-bf16": 4}, Band(0.25, 0.1)
+        resnet, "cuda", {"fedpoint": 80, "fedpoint-bf16": 80, "plain": 4, "plain-bf16": 4}, Band(0.25, 0.1)
     ),
 }
