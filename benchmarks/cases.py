@@ -50,7 +50,10 @@ def on_mlp(rounds: int = 16, against: str | None = None, **changes: Any) -> Case
 
 
 def savic(scaling: str, scope: str = "global") -> Case:
-    return on_mlp(10, method=fp.SAVIC(scaling=scaling, scope=scope, local_steps=6, batch_size=10))
+    case = on_mlp(10, method=fp.SAVIC(scaling=scaling, scope=scope, local_steps=6, batch_size=10))
+    # The later half of both sides must be past the first 100 steps, if those are clamped.
+    clamped = scope == "global" and scaling in ("adam", "rmsprop", "adagrad")
+    return case._replace(rounds=34, longer=1) if clamped else case
 
 
 def log_normal(train: Pair) -> list[Pair]:
@@ -144,12 +147,12 @@ _AGGREGATORS = {"median": fp.Median(), "trimmed": fp.TrimmedMean(0.1), "clipped"
 _ROWS = partial(clusters, 10_000, (784,))
 _TRAINED = {
     "small": (partial(fp.MLP, 20, 10, 64), partial(clusters, 10_000, (20,)), 100),
-    "large": (partial(fp.MLP, 784, 10, (2048, 2048)), _ROWS, 6),
-    "transformer": (networks.Transformer, _TEXT, 8),
+    "large": (partial(fp.MLP, 784, 10, (2048, 2048)), _ROWS, 12),
+    "transformer": (networks.Transformer, _TEXT, 12),
     "batchnorm": (partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, 12),
     "frozen": (networks.adapted_backbone, _ROWS, 20),
 }
-_OPTIMIZERS = {"sgd": fp.FedAvg(lr=0.03), "savic": fp.SAVIC(lr=3e-5), "diloco": fp.DiLoCo(lr=3e-4)}
+_OPTIMIZERS = {"sgd": fp.FedAvg(lr=0.03), "savic": fp.SAVIC(lr=1e-4), "diloco": fp.DiLoCo(lr=3e-4)}
 _SOFTMAX = partial(convex, partial(fp.Softmax, 784, 10), 20_000, 784, 10)
 _LSTM = network(networks.LSTM, _TEXT, lr=2.0)
 _PREDICT = "predict run sites --out predictions.csv", "predict_table.py sites"

@@ -98,7 +98,7 @@ class ZerothOrderSGD(SGD):
 
 
 class Scaled(SGD):
-    """SAVIC with its default statistic, floors and momentum, which the server averages."""
+    """SAVIC with its default statistic, floors, early clamp and momentum, which the server averages."""
 
     def __init__(self, method: Any, network: Network) -> None:
         self.method, self.network = method, network
@@ -114,6 +114,9 @@ class Scaled(SGD):
             for client, share in shares.items():
                 self.statistic.add_(self._measure(one_batch(client))[1], alpha=share)
             self._refresh()
+        self.limits = None
+        if self.method.scope == "global" and self.method.scaling not in _CURVATURE and self.elapsed < 100:
+            self.limits = [torch._foreach_mul(self.scaling, factor) for factor in (-10, 10)]
 
     def train(self, client: int, share: float, batches: Iterable[Batch]) -> None:
         accumulates = self.method.scaling not in _CURVATURE
@@ -123,6 +126,9 @@ class Scaled(SGD):
             gradient = self.network.gradient(batch)
             if accumulates:
                 torch._foreach_addcmul_(self.square_pieces, gradient, gradient)
+            if self.limits:
+                gradient = torch._foreach_clamp_min(gradient, self.limits[0])
+                torch._foreach_clamp_max_(gradient, self.limits[1])
             self._step(gradient, self.scaling, step)
         self.next_momentum.add_(self.own_momentum, alpha=share)
         self.statistic.add_(self.squares, alpha=share / self.steps)
