@@ -16,8 +16,8 @@ from fedpoint.methods.numbers import Number, add_scaled
 from fedpoint.methods.part import Work
 from fedpoint.methods.protocol import Batch
 
-_ENTRIES_PER_THREAD = 2**17
-_FEWEST_SLICES = 4
+_ENTRIES_PER_THREAD = 2**18
+_FEWEST_SLICES = 2
 
 
 @dataclass
