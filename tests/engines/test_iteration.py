@@ -128,8 +128,12 @@ def test_every_step_is_measured_however_many_are_gathered(shape, trials):
     assert_allclose(result.history.residual, 0.01 * lengths)
 
 
-def test_a_function_may_reuse_its_output():
-    out = torch.empty(2, dtype=torch.float64)
-    halve = ops.Operator(lambda x: torch.div(x, 2, out=out))
-    result = fp.iterate(ops.relax(halve, 0.5) @ halve, [8.0, 0.0], steps=1)
-    assert result.x.tolist() == [[3, 0]]
+@pytest.mark.parametrize("batched, trials", [(False, 1), (True, 2)])
+def test_a_function_may_reuse_its_output(batched, trials):
+    out = torch.empty((trials, 2) if batched else 2, dtype=torch.float64)
+    halve = ops.Operator(lambda x: torch.div(x, 2, out=out), batched=batched)
+    assert (
+        fp.iterate(halve, [8.0, 0.0], steps=2, trials=trials).history.residual.tolist() == [4, 2, 1] * trials
+    )
+    result = fp.iterate(ops.relax(halve, 0.5) @ halve, [8.0, 0.0], steps=1, trials=trials)
+    assert result.x.tolist() == [[3, 0]] * trials

@@ -107,7 +107,7 @@ def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
         if step == steps:
             break
         if everyone and noise is None:
-            x.copy_(image)
+            x = image
         else:
             chosen, errors = next(draws)
             values = image.flatten(0, 1).index_select(0, chosen)
@@ -116,7 +116,9 @@ def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
             target = fixed_point_at(step)
         if step + 1 < steps:
             current = operator_at(step + 1)
-    return x, lengths.values.view(steps + 1, -1, trials).transpose(0, 1)
+    return x.clone(memory_format=torch.contiguous_format), lengths.values.view(
+        steps + 1, -1, trials
+    ).transpose(0, 1)
 
 
 class _Lengths:
@@ -124,16 +126,21 @@ class _Lengths:
 
     def __init__(self, x: Tensor, count: int) -> None:
         self.values = x.new_empty(count, len(x), dtype=torch.promote_types(x.dtype, torch.float32))
-        self._gathered = x.new_empty(min(count, _span(x)), *x.shape)
+        self._gathered = x.new_empty(min(count, _span(x)) if _span(x) > 1 else 0, *x.shape)
         self._slots, self._noted = self._gathered.unbind(), 0
 
     def note(self, x: Tensor, y: Tensor) -> None:
-        slot = self._noted % len(self._slots)
-        torch.sub(x, y, out=self._slots[slot])
         self._noted += 1
+        if not self._slots:
+            return self._measure((x - y)[None])
+        slot = (self._noted - 1) % len(self._slots)
+        torch.sub(x, y, out=self._slots[slot])
         if slot + 1 == len(self._slots) or self._noted == self.values.shape[0]:
-            out = self.values[self._noted - slot - 1 : self._noted]
-            torch.linalg.vector_norm(self._gathered[: slot + 1].flatten(2), dim=2, dtype=out.dtype, out=out)
+            self._measure(self._gathered[: slot + 1])
+
+    def _measure(self, latest: Tensor) -> None:
+        out = self.values[self._noted - len(latest) : self._noted]
+        torch.linalg.vector_norm(latest.flatten(2), dim=2, dtype=out.dtype, out=out)
 
 
 def _span(x: Tensor) -> int:

@@ -136,9 +136,10 @@ class _OverTrials:
         self.function, self.batched, self.mappable = function, batched, True
 
     def __call__(self, x: Tensor) -> Tensor:
-        # The function gets copies, since it may work in place.
+        # The function gets copies, since it may work in place. It may also write to one output again and
+        # again, except under vmap, so results are copied too.
         if self.batched:
-            return self._checked(x.clone())
+            return self._checked(x.clone()).clone()
         if x.shape[0] == 1 and math.isfinite(x.sum()):
             return torch.stack([self._checked(x[0].clone())])
         if self.mappable and len(x) > 1:
