@@ -60,7 +60,7 @@ class Block:
         groups, rows, features = self.x.shape
         if groups > 1 and self.x.is_cpu and min(rows, features) >= _WIDE:
             alone = zip(*(whole.split(1) for whole in (self.x, self.encoded, self.weights)), strict=True)
-            return torch.cat([Block(*group, self.bias).largest_eigenvalue() for group in alone])
+            return torch.cat([Block(x, y, w, self.bias).largest_eigenvalue() for x, y, w in alone])
         # Both Gram matrices have the same largest eigenvalue, so the smaller one serves.
         parts = self.parts(features) if rows > features else [self]
         gram = torch.zeros((), dtype=torch.float64, device=self.x.device)
