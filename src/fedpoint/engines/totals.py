@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import cast, is_small, lowest, on_device
+from fedpoint.arrays import cast, fresh_like, is_small, lowest, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.streams import Indices
@@ -62,7 +62,7 @@ class Totals:
             if name in self.maxima:
                 self.sums[name] = torch.maximum(self.sums.get(name, total), total)
             elif name not in self.sums:
-                self.sums[name] = total if weight is None else total * weight
+                self.sums[name] = total if weight is None else torch.mul(total, weight, out=fresh_like(total))
             elif weight is None:
                 self.sums[name] += total
                 self._spare[name] = total

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
+from fedpoint.arrays import fresh_like
 from fedpoint.data.batches import Sampling
 from fedpoint.errors import InputError, check_count, check_number
 from fedpoint.methods.aggregators import Aggregator, Mean
@@ -172,4 +174,4 @@ class LocalMethod(GradientMethod):
         changed: State = {}
         for part in self.all_parts():
             changed |= part.update(server, summary)
-        return changed | {"x": server["x"] + summary.mean["update"]}
+        return changed | {"x": torch.add(server["x"], summary.mean["update"], out=fresh_like(server["x"]))}

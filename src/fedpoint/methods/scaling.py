@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.arrays import cast
+from fedpoint.arrays import cast, fresh_like
 from fedpoint.methods.numbers import Number, as_number, is_used
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import Batch, State, Summary
@@ -108,7 +108,7 @@ class SharedScaling(Part):
 
     def begin(self, work: Work) -> None:
         if self.accumulated:
-            work["squares"] = torch.zeros_like(work["y"])
+            work["squares"] = fresh_like(work["y"]).zero_()
 
     def step(self, work: Work, step: Step) -> None:
         if self.accumulated:
