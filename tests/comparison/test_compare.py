@@ -184,3 +184,17 @@ def test_the_optimum_is_solved_once_for_all_runs(monkeypatch):
         )
         assert len(solved) == count
         assert list(comparison.history.query("round == 0").distance) == pytest.approx([(target - 1) / 4] * 2)
+
+
+@pytest.mark.parametrize(
+    "conditions, stacks",
+    [
+        ({"participation": fp.Cohort(1), "uplink": fp.Quantize()}, 1),
+        ({"participation": fp.Buffered(1)}, 2),
+        ({"uplink": fp.TopK(1.0)}, 2),
+    ],
+)
+def test_only_state_that_clients_keep_cuts_a_stack(runs, monkeypatch, conditions, stacks):
+    monkeypatch.setattr(running, "_MOST_STACKED_VALUES", 2)
+    on_a_line(grid={"lr": [0.1, 0.2]}, **conditions)
+    assert len(runs) == stacks + 1

@@ -12,6 +12,7 @@ import torch
 
 from fedpoint.comparison import grids
 from fedpoint.comparison.outcome import Comparison, higher_is_better
+from fedpoint.conditions.participation import Buffered
 from fedpoint.engines.simulator.evaluation import TrainingLoss
 from fedpoint.engines.simulator.optimum import sharing_optima
 from fedpoint.engines.simulator.simulation import simulate
@@ -128,8 +129,12 @@ class _Runner:
         """The runs that try the settings. A run of no rounds refuses a mistake before any time is spent."""
         first = grids.with_setting(method, settings[0])
         about = self.run(first, "", rounds=0, checkpoint=None, workers=1, progress=False).settings
-        links = any(self.options.get(name) for name in ("uplink", "downlink", "participation"))
-        copies = about["clients"] if links or first.client_state(torch.zeros(1, 1)) else 1
+        uplink, downlink, participation = map(self.options.get, ("uplink", "downlink", "participation"))
+        remembers = downlink or (uplink and uplink.feeds_back) or isinstance(participation, Buffered)
+        if not first.aggregator.summable or self.options.get("checkpoint"):
+            # The server holds a cohort's updates; and checkpoints are cut by this rule, so they resume by it.
+            remembers = uplink or downlink or participation
+        copies = about["clients"] if remembers or first.client_state(torch.zeros(1, 1)) else 1
         most = _MOST_STACKED_VALUES // (about["parameters"] * copies * self.options["trials"])
         return list(grids.stacks(method, settings, max(1, most)))
 
