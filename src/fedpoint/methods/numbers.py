@@ -55,6 +55,13 @@ def decay_and_add(target: Tensor, decay: Number, vector: Tensor) -> Tensor:
     return torch.add(vector, target, alpha=decay, out=target)
 
 
+def square_root(values: Tensor, out: Tensor | None = None) -> Tensor:
+    if values.is_cpu and values.dtype == torch.float32:
+        # `torch.sqrt` goes to MKL, which takes ten times as long where many values are 0.
+        return torch.rsqrt(values, out=out).reciprocal_()
+    return torch.sqrt(values, out=out)
+
+
 def clip_rows(rows: Tensor, radius: Number) -> Tensor:
     """Shrink each row in place to a norm of at most `radius`."""
     norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedpoint import streams
 from fedpoint.arrays import cast, fresh_like
-from fedpoint.methods.numbers import Number, as_number, is_used
+from fedpoint.methods.numbers import Number, as_number, is_used, square_root
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import Batch, State, Summary
 from fedpoint.methods.steps import counter
@@ -74,7 +74,7 @@ class Rule:
         )
 
     def scaling(self, smoothed: Tensor, out: Tensor | None = None) -> Tensor:
-        raw = (torch.sqrt if self.kind.squared else torch.abs)(smoothed, out=out)
+        raw = (square_root if self.kind.squared else torch.abs)(smoothed, out=out)
         if self.ceiling is not None:
             raw.clamp_(max=self.ceiling)  # AdaGrad's sum outgrows its clipped terms.
         if self.additive_floor:

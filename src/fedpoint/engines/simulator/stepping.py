@@ -135,7 +135,7 @@ class Stepper:
         for turn, (which, batch) in enumerate(self._split(span)):
             index = as_index(which)
             parameters = space.views("models", which) if y is None else space.layout.views(y[index])
-            arguments = self._seeds[index], parameters, space.views("buffers", which), *batch
+            arguments: tuple[Any, ...] = self._seeds[index], parameters, space.views("buffers", which), *batch
             with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
                 program, kernels = self._program(which, arguments, y is None)
                 targets = parameters if descend else space.views("gradients", which)
