@@ -1,6 +1,7 @@
 """The server's running totals over the replies of one exchange. Every engine can use this."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,21 @@ from fedpoint.arrays import cast, fresh_like, is_small, lowest, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.streams import Indices
+
+_SHORT_ROW = 16
+
+
+def _binned(
+    entry: NDArray[np.float64], trial: Indices, weights: NDArray[np.float64], trials: int
+) -> NDArray[Any]:
+    """Each trial's weighted sum of short rows, or of single values."""
+    if entry.ndim == 1:
+        return np.bincount(trial, entry * weights, trials)
+    width = entry.shape[1]
+    bins = np.arange(trials * width).reshape(trials, width).take(trial, 0)
+    return np.bincount(bins.ravel(), (entry * weights[:, None]).ravel(), trials * width).reshape(
+        trials, width
+    )
 
 
 def _along_rows(values: Tensor, entry: Tensor) -> Tensor:
@@ -81,8 +97,10 @@ class Totals:
                 sums[name] = peak if name == "counters" else peak.where(entry.isfinite().all(), torch.nan)
             elif self.trials == 1:
                 sums[name] = torch.matmul(cast(column, entry)[None], entry, out=self._spare.pop(name, None))
-            elif entry.ndim == 1 and entry.dtype == torch.float64 and is_small(entry):
-                sums[name] = torch.from_numpy(np.bincount(trial, entry.numpy() * weights, self.trials))
+            elif (
+                entry.dtype == torch.float64 and is_small(entry) and entry.numel() <= _SHORT_ROW * len(trial)
+            ):
+                sums[name] = torch.from_numpy(_binned(entry.numpy(), trial, weights, self.trials))
             else:
                 weighted = entry * _along_rows(column, entry)
                 sums[name] = entry.new_zeros(self.trials, *entry.shape[1:]).index_add_(0, index, weighted)

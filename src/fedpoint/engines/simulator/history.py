@@ -14,7 +14,7 @@ from fedpoint.streams import Indices
 
 COUNTS = ("clients", "dropped", "bytes_up", "bytes_down")
 ROUND_COLUMNS = ("train_loss", *COUNTS, "seconds")
-_FIRST_ROUNDS = 64
+_ENTRIES_PER_PAGE = 2**17
 
 
 class Record:
@@ -43,21 +43,23 @@ class History:
         self.columns, self.rounds = list(columns), -1
         self._place = {name: place for place, name in enumerate(columns)}
         # Memory taken anew in each round would push the round's own arrays out of the cache.
-        self._table = np.empty((_FIRST_ROUNDS, len(columns), trials))
+        self._page_shape = max(1, _ENTRIES_PER_PAGE // (len(columns) * trials)), len(columns), trials
+        self._pages: list[NDArray[np.float64]] = []
         self.drops: list[tuple[int, int, int]] = []
 
-    @property
-    def _rows(self) -> NDArray[np.float64]:
-        return self._table[: self.rounds + 1]
+    def _table(self) -> NDArray[np.float64]:
+        """A copy of all values, `[rounds + 1, columns, trials]`."""
+        return np.concatenate(self._pages)[: self.rounds + 1]
+
+    def _next_row(self) -> NDArray[np.float64]:
+        self.rounds += 1
+        if not (line := self.rounds % self._page_shape[0]):
+            self._pages.append(np.full(self._page_shape, np.nan))
+        self._latest = self._pages[-1][line]
+        return self._latest
 
     def append(self, values: Mapping[str, Any]) -> None:
-        if self.rounds + 1 == len(self._table):
-            rows, self._table = self._table, np.empty((2 * len(self._table), *self._table.shape[1:]))
-            self._table[: len(rows)] = rows
-        row = self._table[self.rounds + 1]
-        row.fill(np.nan)
-        self._fill(row, values)
-        self.rounds += 1
+        self._fill(self._next_row(), values)
 
     def _fill(self, row: NDArray[np.float64], values: Mapping[str, Any]) -> NDArray[np.float64]:
         for name, value in values.items():
@@ -67,16 +69,16 @@ class History:
     def note_drops(self, drops: Set[tuple[int, int]]) -> Indices:
         """Note the trial and client of the replies left out of the coming row, and count each trial's."""
         self.drops += [(trial, self.rounds + 1, client) for trial, client in sorted(drops)]
-        return np.bincount([trial for trial, _ in drops], minlength=self._table.shape[2])
+        return np.bincount([trial for trial, _ in drops], minlength=self._page_shape[2])
 
     def record(self, running: NDArray[np.bool_], late: Mapping[str, Any]) -> Record:
         """The latest round, with `late` values that are not stored."""
-        row = self._table[self.rounds]
+        row = self._latest
         return Record(self.rounds, self.columns, self._fill(row.copy(), late) if late else row, running)
 
     def frame(self, last_rounds: Indices, late: Mapping[str, Any]) -> pd.DataFrame:
         """A row per trial and round, up to each trial's last, which also gets the `late` values."""
-        values = self._rows.copy().transpose(1, 2, 0)
+        values = self._table().transpose(1, 2, 0)
         for name, value in late.items():
             values[self._place[name], np.arange(len(last_rounds)), last_rounds] = value
         kept = np.arange(self.rounds + 1) <= last_rounds[:, None]
@@ -89,10 +91,11 @@ class History:
         return np.array(self.drops, np.int64).reshape(-1, 3)
 
     def state_dict(self) -> State:
-        values = torch.from_numpy(self._rows)
+        values = torch.from_numpy(self._table())
         return {"history.values": values, "history.drops": torch.from_numpy(self.drop_table())}
 
     def load_state_dict(self, state: State) -> None:
-        self._table = state["history.values"].numpy().copy()
-        self.rounds = len(self._table) - 1
+        self._pages, self.rounds = [], -1
+        for row in state["history.values"].numpy():
+            self._next_row()[:] = row
         self.drops = [tuple(drop) for drop in state["history.drops"].tolist()]
