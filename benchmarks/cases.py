@@ -56,11 +56,19 @@ def savic(scaling: str, scope: str = "global") -> Case:
     return case._replace(rounds=34, longer=1) if clamped else case
 
 
-def log_normal(train: Pair) -> list[Pair]:
+def log_normal(train: Pair, count: int = 1000) -> list[Pair]:
     """The same rows over as many clients, with sizes of log-deviation 1."""
-    shares = np.random.default_rng(0).lognormal(size=1000)
-    ends = np.rint(shares.cumsum() / shares.sum() * (len(train[0]) - 1000)).astype(int)
-    return fp.partition(train, by=np.arange(1000).repeat(1 + np.diff(ends, prepend=0)))
+    shares = np.random.default_rng(0).lognormal(size=count)
+    ends = np.rint(shares.cumsum() / shares.sum() * (len(train[0]) - count)).astype(int)
+    return fp.partition(train, by=np.arange(count).repeat(1 + np.diff(ends, prepend=0)))
+
+
+def on_tabular(split: Callable[[Pair, int], Any], against: str | None = None, **length: int) -> Case:
+    def build() -> Job:
+        train, test = clusters(20_000, (50,), classes=2)
+        return Job(nn.Linear(50, 2), split(train, 200), fp.FedAvg(lr=0.1, batch_size=20, **length), test)
+
+    return Case(build, 16, against, longer=100)
 
 
 class Rows(Dataset):
@@ -90,13 +98,15 @@ def population(count: int) -> Job:
     return Job(fp.MLP(20, 10, 64), fp.partition(train, count), method, test, participation=fp.Cohort(100))
 
 
-def network(make: Callable[[], nn.Module], data: Callable[[], tuple[Pair, Pair]], lr: float) -> Case:
+def network(
+    make: Callable[[], nn.Module], data: Callable[[], tuple[Pair, Pair]], lr: float, cohort: int = 20
+) -> Case:
     def build() -> Job:
         train, test = data()
         method = fp.FedAvg(lr=lr, local_steps=4, batch_size=16)
-        return Job(make(), fp.partition(train, 100), method, test, participation=fp.Cohort(20))
+        return Job(make(), fp.partition(train, 100), method, test, participation=fp.Cohort(cohort))
 
-    return Case(build, rounds=8, band=Band(0.25, 0.1))
+    return Case(build, rounds=8, band=Band(0.25, 0.1), longer=5)
 
 
 def short_job() -> Job:
@@ -154,7 +164,7 @@ _TRAINED = {
 }
 _OPTIMIZERS = {"sgd": fp.FedAvg(lr=0.03), "savic": fp.SAVIC(lr=1e-4), "diloco": fp.DiLoCo(lr=3e-4)}
 _SOFTMAX = partial(convex, partial(fp.Softmax, 784, 10), 20_000, 784, 10)
-_LSTM = network(networks.LSTM, _TEXT, lr=2.0)
+_LSTM = network(partial(networks.Recurrent, nn.LSTM), _TEXT, lr=2.0)
 _PREDICT = "predict run sites --out predictions.csv", "predict_table.py sites"
 
 CASES = {
@@ -162,6 +172,10 @@ CASES = {
     "steps": on_mlp(method=STEPS),
     "unequal-epochs": on_mlp(split=log_normal, against="epochs"),
     "unequal-steps": on_mlp(split=log_normal, method=STEPS, against="steps"),
+    "tabular-epochs": on_tabular(fp.partition, local_epochs=1),
+    "tabular-steps": on_tabular(fp.partition, local_steps=5),
+    "tabular-unequal-epochs": on_tabular(log_normal, "tabular-epochs", local_epochs=1),
+    "tabular-unequal-steps": on_tabular(log_normal, "tabular-steps", local_steps=5),
     **{f"savic-{name}": savic(name) for name in ("adam", "rmsprop", "adagrad", "adahessian", "oasis")},
     **{f"savic-local-{name}": savic(name, "local") for name in ("adam", "oasis")},
     "bernoulli": on_mlp(participation=fp.Bernoulli(0.1)),
@@ -183,7 +197,11 @@ CASES = {
     "thousand-clients": Case(partial(population, 1000), rounds=60),
     "million-clients": Case(partial(population, 1_000_000), rounds=60, against="thousand-clients"),
     "transformer": network(networks.Transformer, _TEXT, lr=0.1),
+    "wide-transformer": network(partial(networks.Transformer, 256), _TEXT, lr=0.02, cohort=4),
+    "wide-mlp": network(partial(fp.MLP, 784, 10, (1024, 1024)), _ROWS, lr=0.1),
     "lstm": _LSTM,
+    "gru": network(partial(networks.Recurrent, nn.GRU), _TEXT, lr=1.0),
+    "sparse-embedding": network(networks.bag_of_words, _TEXT, lr=0.5),
     "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.03),
     "groupnorm": network(partial(networks.normalized_cnn, partial(nn.GroupNorm, 4)), _IMAGES, lr=0.03),
     "adapters": network(networks.adapted_backbone, _ROWS, lr=0.05),

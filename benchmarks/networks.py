@@ -9,28 +9,33 @@ VOCABULARY, LENGTH, CLASSES, WIDTH = 400, 24, 4, 48
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = WIDTH) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Parameter(torch.zeros(LENGTH, WIDTH))
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Parameter(torch.zeros(LENGTH, width))
         self.layers = nn.Sequential(
-            *(nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, batch_first=True) for _ in range(2))
+            *(nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True) for _ in range(2))
         )
-        self.head = nn.Linear(WIDTH, CLASSES)
+        self.head = nn.Linear(width, CLASSES)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.layers(self.tokens(x) + self.positions).mean(1))
 
 
-class LSTM(nn.Module):
-    def __init__(self) -> None:
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.RNNBase]) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.recurrence = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+        self.recurrence = kind(WIDTH, WIDTH, batch_first=True)
         self.head = nn.Linear(WIDTH, CLASSES)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.recurrence(self.tokens(x))[0].mean(1))
+
+
+def bag_of_words() -> nn.Module:
+    """A batch touches under 1% of its table."""
+    return nn.Sequential(nn.EmbeddingBag(50_000, 32, sparse=True), nn.Linear(32, CLASSES))
 
 
 def normalized_cnn(normalization: Callable[[int], nn.Module]) -> nn.Module:

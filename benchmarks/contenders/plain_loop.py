@@ -67,6 +67,8 @@ def run(job: Job, rounds: int) -> Outcome:
     uplink, downlink = Link(job.uplink), Link(job.downlink, feedback=False)
     initial, held, models = x, {}, {}
     draws = cohorts(job.participation, len(clients.sizes))
+    conditions = job.uplink or job.downlink or job.noise or isinstance(job.participation, fp.Buffered)
+    adds_models = isinstance(job.method.aggregate, fp.Mean) and not conditions
     test = [part.to(job.device) for part in job.test]
     with tempfile.TemporaryDirectory() as folder:
         saved = time.monotonic()
@@ -78,6 +80,7 @@ def run(job: Job, rounds: int) -> Outcome:
             models[round] = x
             rule.begin(x, buffers, shares, clients.one_batch)
             average = Average(job.method.aggregate, x)
+            summed = network.pieces(average.total)
             mean_buffers = [torch.zeros_like(buffer) for buffer in buffers]
             for client, staleness in cohort.items():
                 start = models[round - staleness]
@@ -86,15 +89,18 @@ def run(job: Job, rounds: int) -> Outcome:
                     start = held[client] = earlier + downlink.send(start - earlier)
                 network.write(start, buffers)
                 rule.train(client, shares[client], clients.batches(client))
+                if buffers:
+                    torch._foreach_add_(mean_buffers, network.buffers, alpha=shares[client])
+                if adds_models:
+                    torch._foreach_add_(summed, network.values, alpha=shares[client])
+                    continue
                 # With a downlink the clients' models are averaged, and not just their moves.
                 update = network.read().sub_(models[round - staleness])
                 if job.noise:
                     update += draw_noise(job.noise, update)
                 average.add(uplink.send(update, client), shares[client] / (1 + staleness) ** 0.5)
-                if buffers:
-                    torch._foreach_add_(mean_buffers, network.buffers, alpha=shares[client])
             rule.end()
-            x, buffers = x + average.result(), mean_buffers
+            x, buffers = average.total if adds_models and cohort else x + average.result(), mean_buffers
             if not isinstance(job.participation, fp.Buffered):
                 models.clear()
             if job.eval_every and (round + 1) % job.eval_every == 0:
