@@ -131,7 +131,7 @@ def _shuffle(keys: Keys, sizes: Indices, count: int) -> Indices:
     ranks &= ~low_bits
     ranks |= position
     if sizes.min(initial=width) < width:
-        ranks[position >= sizes[:, None]] = np.iinfo(np.int64).max & ~low_bits
+        np.putmask(ranks, position >= sizes[:, None], (2**63 - 1) & ~low_bits)
     ranks.sort(axis=1)
     return ranks[:, :count] & low_bits
 

@@ -8,6 +8,8 @@ import numpy as np
 from fedpoint import streams
 from fedpoint.streams import Indices, Keys
 
+_ROWS_WORTH_A_CALL = 2**12
+
 
 class Sampling(NamedTuple):
     """How a client draws a round's batches. A client no larger than `batch_size` always uses all its rows.
@@ -53,13 +55,22 @@ def plan_batches(sampling: Sampling, keys: Keys, sizes: Indices, offsets: Indice
     # The line of each step and client. Steps that a client does not take all go to a spare one.
     line = np.where(step < steps, (step < steps).cumsum().reshape(counts.shape) - 1, lines)
     rows = np.empty((lines + 1, width), np.int64)
-    # Clients of like size are planned together, which bounds the padding.
-    octave = np.where(sizes > width, np.frexp(sizes)[1], 0)
-    for first, last in pairwise([0, *(np.flatnonzero(octave[1:] != octave[:-1]) + 1).tolist(), len(sizes)]):
+    for first, last in pairwise(_like_sizes(sizes, width)):
         group, most = slice(first, last), int(steps[first])
         drawn = _draw(sampling, keys[group], sizes[group], most, width)
         rows[line[:most, group].T] = drawn + offsets[group, None, None]
     return BatchPlan(rows[:-1], counts)
+
+
+def _like_sizes(sizes: Indices, width: int) -> list[int]:
+    """The edges of runs of clients to plan together: by octave, or more where little padding comes of it."""
+    octave = np.where(sizes > width, np.frexp(sizes)[1], 0)
+    starts = (np.flatnonzero(octave[1:] != octave[:-1]) + 1).tolist()
+    edges = [0]
+    for start, end in pairwise([*starts, len(sizes)]):
+        if not octave[start] or (end - start) * (sizes[edges[-1]] - sizes[start]) > _ROWS_WORTH_A_CALL:
+            edges.append(start)
+    return [*edges, len(sizes)]
 
 
 def _draw(sampling: Sampling, keys: Keys, sizes: Indices, steps: int, width: int) -> Indices:

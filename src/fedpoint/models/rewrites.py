@@ -23,7 +23,7 @@ _SMALLEST_QUICK = 2**11
 _METHODS = {
     "view", "_unsafe_view", "transpose", "t", "permute", "expand", "unsqueeze", "squeeze", "select",
     "bmm", "mm", "addmm", "mul", "add", "sub", "div", "neg", "relu", "sum", "mean", "gather", "scatter_add",
-    "new_zeros", "baddbmm", "tanh", "sigmoid",
+    "scatter_add_", "new_zeros", "baddbmm", "tanh", "sigmoid",
 }  # fmt: skip
 _FUNCTIONS = {"_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data"}
 
@@ -84,6 +84,14 @@ def _permutation(node: Any) -> list[int] | None:
         first, second = node.args[1:] or (0, 1)
         axes[first], axes[second] = axes[second], axes[first]
     return axes
+
+
+def scatter_in_place(graph: fx.Graph) -> None:
+    """The gradient of a gather starts from zeros of its own, which need no copy."""
+    for node in graph.find_nodes(op="call_function", target=aten.scatter_add.default):
+        zeros: Any = node.args[0]
+        if zeros.target is aten.new_zeros.default and len(zeros.users) == 1 and zeros not in node.args[1:]:
+            node.target = aten.scatter_add_.default
 
 
 def match_pooling_layouts(graph: fx.Graph) -> None:

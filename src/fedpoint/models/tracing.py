@@ -155,7 +155,7 @@ def _trace(
         rewrites.match_pooling_layouts,
         rewrites.defer_products,
         *fusions,
-        *[rewrites.join_permutations] * tensors[0].is_cpu,
+        *[rewrites.join_permutations, rewrites.scatter_in_place] * tensors[0].is_cpu,
     ):
         rewrite(module.graph)
     return module

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.arrays import on_device
+from fedpoint.arrays import on_device, take_rows
 from fedpoint.data.batches import Sampling, plan_batches
 from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.simulator.execution import Plan, even_width
@@ -86,7 +86,7 @@ class Rows:
         width, device = self.leaves[0].shape[1], self.leaves[0].device
         if width > _WIDEST_TABLE:
             return _row_weights(self.counts, width, dtype, device)
-        return _row_weights_by_count(width, dtype, device).index_select(0, on_device(self.counts, device))
+        return take_rows(_row_weights_by_count(width, dtype, device), self.counts)
 
 
 def _row_weights(counts: Indices, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
