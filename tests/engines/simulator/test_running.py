@@ -343,3 +343,33 @@ def test_without_a_compiler_the_run_goes_on_and_says_so(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "not compiled" in done.stdout
+
+
+@pytest.mark.parametrize("sizes", [[7, 7], [23, 6, 5, 2], [23]])
+def test_short_last_batches_run_in_the_trace_and_change_nothing(sizes, monkeypatch):
+    method, clients = fp.FedAvg(local_epochs=2, batch_size=4), labelled(sizes)
+    expected = fp.simulate(network(), clients, method, rounds=2, mode="sequential", compile=False)
+    trace_at_once(monkeypatch)
+    for eager_means in ("plain_step", "partial"):
+        monkeypatch.setattr(f"fedpoint.engines.simulator.stepping.{eager_means}", None)
+    result = fp.simulate(network(), clients, method, rounds=2)
+    assert_close(vector(result.model), vector(expected.model))
+    assert_close(numbers(result), numbers(expected))
+
+
+def test_logistic_trials_on_unequal_clients_match_automatic_differentiation():
+    clients, model = [(x, y % 2) for x, y in labelled([300, 40, 40, 1])], fp.Logistic(4, l2=0.1)
+    options = {"rounds": 5, "trials": 12, "participation": fp.Bernoulli(0.6)}
+    result = fp.simulate(model, clients, fp.FedGD(lr=0.3), **options)
+    expected = fp.simulate(model, clients, fp.FedGD(lr=0.3), loss=model.loss, **options)
+    assert_close(vectors(result), vectors(expected))
+    assert_close(result.history["train_loss"], expected.history["train_loss"])
+
+
+def test_a_history_longer_than_a_page_keeps_its_records_and_resumes(tmp_path, monkeypatch):
+    expected = run(rounds=7, trials=2)
+    monkeypatch.setattr("fedpoint.engines.simulator.history._ENTRIES_PER_PAGE", 40)
+    records = list(fp.Simulation(network(), CLIENTS, METHOD, rounds=4, trials=2, checkpoint=tmp_path))
+    assert_close(numbers(run(rounds=7, trials=2, checkpoint=tmp_path)), numbers(expected), 0)
+    means = expected.history.groupby("round")["train_loss"].mean()
+    assert_close([record.metrics["train_loss"] for record in records], means[1:5])
