@@ -14,7 +14,12 @@ Replacements = Mapping[Any, Callable[..., Tensor | None]]
 THIN_ROWS = 16
 _LARGE_WEIGHT = 2**17
 _NARROW = 16
-_VIEWS = (Tensor.view, Tensor.view_as)
+_VIEWS_OR_COPIES = {
+    Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel,
+    Tensor.contiguous, torch.reshape, torch.flatten, torch.ravel,
+}  # fmt: skip
+"""Whether these share their argument's memory depends on its layout."""
+_BY_STRIDES = {Tensor.as_strided, Tensor.as_strided_, torch.as_strided}
 
 
 def _conv2d_channels_last(input: Tensor, weight: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
@@ -56,12 +61,16 @@ class FastLayers(TorchFunctionMode):
     def __init__(self, replacements: Replacements) -> None:
         super().__init__()
         self.replacements, self.rearranged = replacements, False
-        self._copies: list[tuple[Tensor, int]] = []
+        self._watched: list[tuple[Tensor, int]] = []
+        self._read_by_strides = False
 
     @property
-    def lost_a_write(self) -> bool:
-        """Whether a write went to a copy in place of its tensor, or missed a copy in place of a view."""
-        return any(_version(tensor) != version for tensor, version in self._copies)
+    def layout_mattered(self) -> bool:
+        """Whether the model read memory by its layout, or wrote to what may be a copy in place of a view."""
+        return self._read_by_strides or any(_version(tensor) != version for tensor, version in self._watched)
+
+    def _watch(self, *tensors: Tensor) -> None:
+        self._watched += [(tensor, _version(tensor)) for tensor in tensors]
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -73,13 +82,17 @@ class FastLayers(TorchFunctionMode):
         ):
             self.rearranged = True
             return result
-        try:
+        if not (self.rearranged and (tensor := next(iter([*args, *kwargs.values()]), None)) is not None):
             return function(*args, **kwargs)
+        self._read_by_strides |= function in _BY_STRIDES
+        try:
+            result = function(*args, **kwargs)
         except RuntimeError:
-            if not (self.rearranged and args and isinstance(args[0], Tensor)):
+            if not (args and isinstance(tensor, Tensor)):
                 raise
-        # A view counts on the layout that the tensor would have had, and so do normalizations under vmap.
-        copy = args[0].clone(memory_format=torch.contiguous_format)
-        watched = (args[0], copy) if function in _VIEWS else (copy,)
-        self._copies += [(tensor, _version(tensor)) for tensor in watched]
-        return function(copy, *args[1:], **kwargs)
+            # A view counts on the layout that the tensor would have had, and so do normalizations under vmap.
+            self._watch(copy := tensor.clone(memory_format=torch.contiguous_format))
+            result = function(copy, *args[1:], **kwargs)
+        if function in _VIEWS_OR_COPIES or (function is Tensor.to and "memory_format" in kwargs):
+            self._watch(tensor, result)
+        return result

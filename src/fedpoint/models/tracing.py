@@ -66,7 +66,7 @@ class TracedGradient:
             else:
                 traces = self._trace_stacked(function, [_resized(layout, example, n) for n in _TRACED_WIDTHS])
         self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
-        if seed.is_cpu and cpu_products.blas_is_narrow():
+        if seed.is_cpu and cpu_products.BLAS_IS_NARROW:
             rewrites.use_quick_products(self.module)
         self._forward = rewrites.with_direct_calls(self.module).forward
 
@@ -146,7 +146,7 @@ def _trace(
         return loss_and_gradients(with_fast_layers, *tree_unflatten(tensors, structure))
 
     module = make_fx(flat)(*tensors)
-    if layers.lost_a_write:
+    if layers.layout_mattered:
         return _trace(function, arguments, {})
     for node in module.graph.find_nodes(op="placeholder")[1 : 1 + len(arguments[1])]:
         node.meta["parameter"] = True

@@ -156,6 +156,30 @@ def transformer():
 
 rows, sequences, images = (partial(labelled, SIZES, shape) for shape in ((4,), (5, 4), (2, 5, 5)))
 
+
+def narrow(wiring):
+    """With fewer outputs than rows, which a trace lays out by columns."""
+    return lambda: Wired(wiring, a=nn.Linear(4, 4), b=nn.Linear(4, 3))
+
+
+def written_through_flatten(m, x):
+    features = m.body(x)
+    features.flatten(1)[:, ::2] = 0
+    return m.head(features.flatten(1))
+
+
+def zeroed_through_a_reshape(m, x):
+    hidden = m.a(x)
+    hidden.reshape(-1)[::2] = 0
+    return m.b(hidden)
+
+
+def shifted_in_place(m, x):
+    hidden = m.a(x)
+    hidden.contiguous().add_(1)
+    return m.b(hidden)
+
+
 MODELS = {
     "tied weights": (tied, rows),
     "a product of weights": (factored(lambda m: m.u[:64] @ m.v), rows),
@@ -185,6 +209,15 @@ MODELS = {
     "rows mixed with earlier ones": (two_layers(lambda m, x: m.b(m.a(x).cumsum(0).tanh())), rows),
     "a branch on the data": (two_layers(lambda m, x: m.b(m.a(x) if x.sum() > 0 else m.a(x).tanh())), rows),
     "a branch on the batch size": (two_layers(lambda m, x: m.b(m.a(x) * (2 if len(x) > 4 else 1))), rows),
+    "a write through a reshape": (narrow(zeroed_through_a_reshape), rows),
+    "a write to what is already contiguous": (narrow(shifted_in_place), rows),
+    "a write to a transposed copy": (
+        narrow(lambda m, x: m.b((h := m.a(x)) + h.T.contiguous().mul_(2).T)),
+        rows,
+    ),
+    "a weight added to the input": (narrow(lambda m, x: m.b(x.add_(m.a.bias))), rows),
+    "strides": (narrow(lambda m, x: m.b((h := m.a(x)).as_strided(h.shape, (h.shape[1], 1)))), rows),
+    "a write through flattened images": (convolution(written_through_flatten), images),
     "torchscript": (lambda: quietly(torch.jit.script, around()), rows),
     "padding index": (embedded(padding_idx=0), tokens),
     "renormalized embedding": (embedded(max_norm=1.0), tokens),

@@ -101,7 +101,7 @@ class Stepper:
             for lane, leaves in enumerate(
                 zip(*(leaf.unbind() for leaf in span.leaves), strict=True), span.first
             ):
-                yield lane, [list(leaves)]
+                yield lane, [[leaf.detach() for leaf in leaves]]  # A model may write to its input.
 
     def run(self, span: Span, y: Tensor, rate: Number | None) -> Tensor:
         """The span's losses. Its gradients go to the workspace or, given a rate, descend `y` in place."""

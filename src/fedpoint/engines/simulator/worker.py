@@ -164,9 +164,9 @@ def _take(data: ClientData, index: Tensor, active: list[int], widths: list[int])
         leaves = data.take(own if widths[step] == index.shape[1] else own[:, : widths[step]])
         if end == step + 1:
             yield leaves
-        else:
+        else:  # Ordinary views could not take a model's writes to its input.
             yield from map(
-                list, zip(*(leaf.split_with_sizes(active[step:end]) for leaf in leaves), strict=True)
+                list, zip(*(leaf.unsafe_split_with_sizes(active[step:end]) for leaf in leaves), strict=True)
             )
         step, line = end, line + lines
 
