@@ -71,12 +71,12 @@ def _name(value: Any) -> str:
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
-def digest_of_code(value: Any, own: nn.Module | None = None) -> str | None:
+def digest_of_code(value: Any, own: nn.Module | None = None, whole: bool = True) -> str | None:
     """A digest of the user's code that this runs and of what that code reads. None if it runs none.
 
     What the code writes to, such as a log, does not count, nor do the weights of `own`.
     """
-    found = Walk([value, *_methods(value)], own, scratch=False).found
+    found = Walk([value, *_methods(value)], own, scratch=False, whole=whole).found
     if not any(is_users_function(one.value) for one in found):
         return None
     # Modes are switched back and forth between runs.

@@ -5,8 +5,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
 from numbers import Number
@@ -25,9 +24,9 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _WRAPPERS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod, property)
 _LIST_WRITERS = ("append", "extend", "pop", "clear")
 _MOST_VALUES = 20_000
+_MOST_VALUES_OF_WHOLE_PACKAGES = 4_000
 _MOST_ITEMS = 2_000
 _SAMPLED_ENTRIES = 4096
-_WHOLE_PACKAGES = ContextVar("whole_packages", default=False)
 
 
 class Found(NamedTuple):
@@ -44,16 +43,6 @@ def is_library(module_name: str | None) -> bool:
 def _is_installed(namespace: dict[str, Any]) -> bool:
     """Such a module's globals are mostly caches and registries, which say nothing of a run."""
     return is_library(namespace.get("__name__")) or "-packages" in str(namespace.get("__file__"))
-
-
-@contextmanager
-def through_whole_packages() -> Iterator[None]:
-    """Let walks follow whatever installed code names, as the digests in some checkpoints do."""
-    token = _WHOLE_PACKAGES.set(True)
-    try:
-        yield
-    finally:
-        _WHOLE_PACKAGES.reset(token)
 
 
 def is_users_function(value: Any) -> bool:
@@ -97,21 +86,29 @@ def _written_names(code: CodeType) -> frozenset[str]:
 class Walk:
     """Closures, globals and items, and those attributes and keys that the code met on the way names.
 
-    The tensors of `own` are left out, and the code that an installed module imports. Without `scratch`, so is
-    whatever the code itself writes to, as a log, and whatever an installed module could fill, as a registry.
+    The tensors of `own` are left out. Without `scratch`, so is whatever the code itself writes to, as a log.
+    Unless `whole`, so is the code that an installed module imports, and without `scratch` whatever such a
+    module could fill, as a registry.
     """
 
-    def __init__(self, roots: Iterable[Any], own: nn.Module | None = None, scratch: bool = True) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        own: nn.Module | None = None,
+        scratch: bool = True,
+        whole: bool = True,
+        most: int = _MOST_VALUES,
+    ) -> None:
         self.found = [Found("", root, None) for root in roots]
         self._own = set() if own is None else set(map(id, own.modules()))
-        self._names, self._written, self._scratch = set(_IMPLIED_NAMES), set[str](), scratch
-        self._whole = _WHOLE_PACKAGES.get()
+        self._names, self._written = set(_IMPLIED_NAMES), set[str]()
+        self._scratch, self._whole = scratch, whole
         self._holders: list[tuple[Any, set[str]]] = []
         opened: set[int] = set()
         if own is not None and not self._whole:
             opened |= {id(table) for part in own.modules() for table in (part._parameters, part._buffers)}
         done = 0
-        while done < min(len(self.found), _MOST_VALUES):
+        while done < min(len(self.found), most):
             value, done = self.found[done].value, done + 1
             if not isinstance(value, (*PLAIN, Tensor, np.ndarray)) and id(value) not in opened:
                 opened.add(id(value))
@@ -123,8 +120,13 @@ class Walk:
                         taken |= named
 
     def _take(self, holder: Any, keys: Iterable[Any]) -> None:
-        reads = ((key, partial(_plain_kind(holder).get, holder, key)) for key in islice(keys, _MOST_ITEMS))
-        self._add(Found(key, holder[key] if self._whole else read(), read) for key, read in reads)
+        for key in islice(keys, _MOST_ITEMS):
+            read = partial(_plain_kind(holder).get, holder, key)
+            value = read()
+            if self._whole and not self._scratch:
+                with suppress(Exception):  # A mapping that imports on demand may lack the package.
+                    value = holder[key]
+            self._add([Found(key, value, read)])
 
     def _add(self, found: Iterable[Found]) -> None:
         self.found += (one for one in found if self._scratch or one.name not in self._written)
@@ -231,12 +233,18 @@ class Watch:
     """Notices changes to what some code refers to. It costs nothing where all the code is a library's."""
 
     def __init__(self, roots: Iterable[Any], own: nn.Module | None = None) -> None:
-        self._roots, self._own, self._changes = list(roots), own, 0
+        self._roots, self._own, self._changes, self._whole = list(roots), own, 0, True
         self._look()
 
     def _look(self) -> None:
         # Holding the values keeps their ids from being used again.
-        self.found = Walk(self._roots, self._own).found
+        if self._whole:
+            self.found = Walk(self._roots, self._own, most=_MOST_VALUES_OF_WHOLE_PACKAGES).found
+            self._whole = (
+                len(self.found) <= _MOST_VALUES_OF_WHOLE_PACKAGES
+            )  # A framework's imports have no end.
+        if not self._whole:
+            self.found = Walk(self._roots, self._own, whole=False).found
         if not any(is_users_function(one.value) for one in self.found):
             self.found = []
         watched = (

@@ -79,8 +79,9 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
         obstacle = _stacking_obstacle(objective, few, call.random)
         # vmap refuses whatever depends on the data, so it also vouches for a trace.
         traceable = obstacle is None or (objective.autocast and _stacks_without_autocast(objective, few))
-    if not traceable:
-        # Such a model may branch, so one call does not show all that can move.
+    if not traceable or objective.recurrent:
+        # Such a model may branch, so one call does not show all that can move. A recurrent one is traceable
+        # only on a CPU, and what a checkpoint carries must not depend on the device.
         moving = all_buffers + call.moving_parameters
         objective.carry(moving)
     objective.opaque = not traceable

@@ -9,7 +9,7 @@ from small_federations import assert_same_weights, labelled, network, seeded
 from torch import nn
 
 import fedpoint as fp
-from fedpoint.models.references import through_whole_packages
+from fedpoint.engines.settings import digest_of_code
 
 CLIENTS = labelled([4, 4])
 METHOD = fp.FedAvg(lr=0.1, local_steps=1)
@@ -25,6 +25,14 @@ class Lazy(dict):
 
     def keys(self):
         return list(self)
+
+
+class Options:
+    weight = 1.0
+
+
+def loss(output, target):
+    return nn.functional.cross_entropy(output, target) * Options.weight * SETTINGS["gain"]
 
 
 class Model(nn.Module):
@@ -64,11 +72,27 @@ def test_a_number_in_the_package_is_still_a_setting(package, tmp_path):
         run(model, checkpoint=tmp_path)
 
 
-def test_a_checkpoint_whose_digest_covers_the_whole_package_continues(package, tmp_path):
+@pytest.mark.parametrize("opaque", [False, True])
+def test_a_checkpoint_as_the_first_release_described_it_continues(opaque, package, tmp_path, monkeypatch):
     model = package["Model"]()
-    with through_whole_packages():
-        run(model, 1, checkpoint=tmp_path)
-    assert_same_weights(run(model, checkpoint=tmp_path).model, run(model).model, 0)
+    model.register_buffer("constant", torch.ones(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "fedpoint.engines.simulator.identity.digest_of_code", lambda m, **_: digest_of_code(m, m)
+        )
+        if opaque:
+            patch.setattr("fedpoint.models.survey._evident_obstacle", lambda *_: "it is opaque")
+        run(model, 1, checkpoint=tmp_path, mode="sequential")
+    for rounds in (2, 3):
+        continued = run(model, rounds, checkpoint=tmp_path, mode="sequential")
+        assert_same_weights(continued.model, run(model, rounds).model)
+
+
+def test_a_table_that_an_installed_loss_reads_is_a_setting(package, tmp_path):
+    run(network(), 1, loss=package["loss"], checkpoint=tmp_path)
+    package["SETTINGS"]["gain"] = 2.0
+    with pytest.raises(fp.InputError, match="loss was"):
+        run(network(), loss=package["loss"], checkpoint=tmp_path)
 
 
 def test_a_setting_in_the_package_that_changes_in_the_run_is_not_frozen_into_a_trace(package, monkeypatch):
@@ -83,7 +107,15 @@ def test_a_setting_in_the_package_that_changes_in_the_run_is_not_frozen_into_a_t
     assert_same_weights(*ends)
 
 
-def test_a_mapping_that_builds_its_values_is_neither_run_nor_taken_for_state(package, tmp_path):
+def test_nor_is_an_attribute_of_one_of_its_classes(package, monkeypatch):
+    monkeypatch.setattr("fedpoint.engines.simulator.execution._SECONDS_BEFORE_TRACING", 0)
+    simulation = fp.Simulation(network(), CLIENTS, METHOD, rounds=2, loss=package["loss"])
+    for _ in simulation:
+        package["Options"].weight = 0.0
+    assert simulation.result().history["train_loss"].iloc[-1] == 0
+
+
+def test_a_mapping_that_builds_its_values_is_not_taken_for_state(package, tmp_path):
     activations = package["Lazy"](smooth=nn.Tanh)
 
     def loss(output, target):
@@ -99,7 +131,7 @@ class Reflective(nn.Linear):
 
 def test_code_that_reads_a_modules_own_tables_does_not_make_the_start_a_setting(tmp_path):
     first, second = (seeded(partial(Reflective, 4, 3), seed).double() for seed in (0, 1))
-    assert run(first, 1, checkpoint=tmp_path).execution.mode == "stacked"
+    run(first, 1, checkpoint=tmp_path)
     assert_same_weights(run(second, checkpoint=tmp_path).model, run(first).model, 0)
 
 

@@ -1,12 +1,13 @@
 """What makes a simulation the same run, and the checkpoint that is kept under that identity."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from fedpoint import streams
 from fedpoint.data.clients import ClientData
@@ -18,11 +19,14 @@ from fedpoint.engines.simulator.options import Options
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
 from fedpoint.models.layout import named_tensors
-from fedpoint.models.references import through_whole_packages
 from fedpoint.results.storage import StrPath
 
 _FREE_TO_CHANGE = ("mode", "chunk", "compile", "device", "workers")
 _NOT_SETTINGS = ("rounds", "test", "checkpoint", "progress")
+
+
+def _digest_of_others(model: nn.Module, names: set[str]) -> str:
+    return fingerprint(tensor for name, tensor in named_tensors(model).items() if name not in names)
 
 
 class Identity:
@@ -49,15 +53,24 @@ class Identity:
         """All that decides the run's course, except the start: a script may draw that anew each time."""
         assembly, model = self.assembly, self.assembly.models[0]
         carried = {name for layout in assembly.layouts.values() for name in layout.names}
-        frozen = (tensor for name, tensor in named_tensors(model).items() if name not in carried)
         return {name: value for name, value in self.settings.items() if name not in _FREE_TO_CHANGE} | {
             "architecture": describe_architecture(model),
-            "model's code": digest_of_code(model, own=model),
-            "frozen weights": fingerprint(frozen),
+            # A framework fills its registries with each model that a process builds.
+            "model's code": digest_of_code(model, own=model, whole=False),
+            "frozen weights": _digest_of_others(model, carried),
             "training data": self._digest(assembly.data),
             "test data": self.test and self._digest(self.test),
             "drifting data": describe(assembly.drift),
         }
+
+    def earlier_courses(self) -> Iterator[dict[str, Any]]:
+        """How version 0.1.0 may have described the same run."""
+        model, objective = self.assembly.models[0], self.assembly.objective
+        course = self.course | {"model's code": digest_of_code(model, own=model)}
+        yield course
+        if not objective.carried:  # It took more models for opaque, and then stored their constant buffers.
+            stored = {name for name, buffer in model.named_buffers() if buffer.layout == torch.strided}
+            yield course | {"frozen weights": _digest_of_others(model, {*objective.layout.names, *stored})}
 
     def _digest(self, data: ClientData) -> str:
         with seeded(streams.round_key(self.assembly.options.seed, "fingerprint", 0), self.assembly.device):
@@ -96,11 +109,9 @@ class Keeper:
         try:
             return Checkpoint(folder, self.identity.course)
         except InputError:
-            # A checkpoint's digests may cover installed packages whole. A failure there is just no match.
-            wider = Identity(self.identity.assembly, self.identity.method, self.identity.test)
-            with suppress(Exception), through_whole_packages():
-                checkpoint, self.identity = Checkpoint(folder, wider.course), wider
-                return checkpoint
+            for course in self.identity.earlier_courses():
+                with suppress(InputError):
+                    return Checkpoint(folder, course)
             raise
 
     def save(self, rounds: int, state: Callable[[], State]) -> None:
