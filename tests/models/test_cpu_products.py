@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 def calls(monkeypatch):
     """Take oneDNN on any processor and for small sizes, and count how often."""
     seen, real = [], cpu_products._by_onednn
-    monkeypatch.setattr(cpu_products, "blas_is_narrow", lambda: True)
+    monkeypatch.setattr(cpu_products, "BLAS_IS_NARROW", True)
     monkeypatch.setattr(cpu_products, "has_small_kernels", lambda: True)
     monkeypatch.setattr(cpu_products, "_MOST_THREADS_OUTRUN", 1000)
     monkeypatch.setattr(cpu_products, "_FEWEST_MULTIPLICATIONS", 2**12)

@@ -266,7 +266,8 @@ def _open(entry: Any, label: str, client: int) -> Any:
 
 def is_dataset(entry: Any) -> bool:
     """Whether it serves rows by number. As for a DataLoader, it need not inherit from Dataset."""
-    if isinstance(entry, Mapping | tuple | list | range | str | bytes) or hasattr(entry, "__array__"):
+    is_array = hasattr(entry, "__array__") or hasattr(entry, "toarray")
+    if isinstance(entry, Mapping | tuple | list | range | str | bytes) or is_array:
         return isinstance(entry, Dataset)
     return isinstance(entry, Dataset) or (hasattr(entry, "__len__") and hasattr(entry, "__getitem__"))
 

@@ -5,8 +5,7 @@ For stacks of matrices that are too small for that, NumPy's OpenBLAS has kernels
 """
 
 from collections.abc import Iterable
-from functools import cache
-from types import MethodType
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,12 +24,12 @@ _LARGEST_SMALL_PRODUCT = 10**6
 _FEWEST_IN_A_CALL = 2**17
 _MOST_THREADS_OUTRUN = 2
 
-
-@cache
-def blas_is_narrow() -> bool:
-    amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
-    libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return amd and libraries and torch.backends.cpu.get_cpu_capability() == "AVX512"
+BLAS_IS_NARROW = (
+    str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+)
 
 
 def is_large(rows: int, right: Tensor) -> bool:
@@ -41,7 +40,7 @@ def is_large(rows: int, right: Tensor) -> bool:
         and min(rows, depth, columns) >= _SHORTEST_SIDE
         and right.dtype == torch.float32
         and right.is_cpu
-        and blas_is_narrow()
+        and BLAS_IS_NARROW
         and bool(torch.backends.mkldnn.enabled)
     )
 
@@ -103,11 +102,7 @@ def multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> boo
     by_rows = target.stride()[1:] == (target.shape[2], 1) and target.dtype == torch.float32
     alone = torch.get_num_threads() == 1
     if not (
-        by_rows
-        and alone
-        and _suits_small_kernels(left, right, 1)
-        and blas_is_narrow()
-        and has_small_kernels()
+        by_rows and alone and _suits_small_kernels(left, right, 1) and BLAS_IS_NARROW and has_small_kernels()
     ):
         return False
     from scipy.linalg.blas import sgemm
@@ -169,7 +164,10 @@ def _dense_forward(self: nn.Linear, input: Tensor) -> Tensor:
 
 def quicken_dense_layers(parts: Iterable[nn.Module]) -> None:
     """Send the large products of these modules, which must be private copies, to oneDNN."""
-    for part in parts if blas_is_narrow() else ():
-        plain = isinstance(part, nn.Linear) and type(part).forward is nn.Linear.forward
-        if plain and "forward" not in vars(part):
-            vars(part)["forward"] = MethodType(_dense_forward, part)
+    for part in parts if BLAS_IS_NARROW else ():
+        if (
+            isinstance(part, nn.Linear)
+            and type(part).forward is nn.Linear.forward
+            and "forward" not in vars(part)
+        ):
+            vars(part)["forward"] = partial(_dense_forward, part)

@@ -154,7 +154,7 @@ class _OverTrials:
 
     def _checked(self, x: Tensor) -> Tensor:
         result = self.function(x)
-        if not isinstance(result, Tensor) and isinstance(result, np.ndarray | list | tuple):
+        if isinstance(result, np.ndarray | list | tuple):
             result = as_floats(result)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__

@@ -130,9 +130,10 @@ class ConvexBatch(ChunkBatch):
 
     def _evaluate(self, y: Tensor) -> tuple[Tensor, Tensor]:
         model, grid = self.model, self.grid
-        loss, gradient = model.in_runs(y, grid.edges, self.block) or map(
-            grid.restore, model.value_and_gradient(grid.arrange(y), self.block)
-        )
+        if (quick := model.in_runs(y, grid.edges, self.block)) is not None:
+            loss, gradient = quick
+        else:
+            loss, gradient = map(grid.restore, model.value_and_gradient(grid.arrange(y), self.block))
         self.chunk.record(loss)
         return loss, gradient
 

@@ -123,7 +123,8 @@ REPLACEMENTS: dict[Any, Any] = {
 def use_thin_products(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
         rows, weight = (factor.meta.get("val") for factor in node.args)
-        if rows is not None and weight is not None and is_thin(rows.shape[1], weight):
+        is_gradient = graph.output_node() in node.users
+        if not is_gradient and rows is not None and weight is not None and is_thin(rows.shape[1], weight):
             node.target = thin_product._opoverload
 
 
