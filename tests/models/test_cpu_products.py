@@ -20,7 +20,7 @@ def calls(monkeypatch):
     seen, real = [], cpu_products._by_onednn
     monkeypatch.setattr(cpu_products, "BLAS_IS_NARROW", True)
     monkeypatch.setattr(cpu_products, "has_small_kernels", lambda: True)
-    monkeypatch.setattr(cpu_products, "_MOST_THREADS_OUTRUN", 1000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(cpu_products, "_FEWEST_MULTIPLICATIONS", 2**12)
     monkeypatch.setattr(cpu_products, "_by_onednn", lambda *factors: seen.append(1) or real(*factors))
     return seen
@@ -58,8 +58,7 @@ def test_a_stack_of_small_products_keeps_an_overflow_to_its_lane():
 
 @pytest.mark.parametrize("add", [True, False])
 @pytest.mark.parametrize("lanes", [(), (3,)])
-def test_a_product_lands_in_its_target_and_nowhere_else(lanes, add, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+def test_a_product_lands_in_its_target_and_nowhere_else(lanes, add):
     shapes = (5, 64 * 100), (10, 64), (10, 100 * 3)
     memory, slopes, x = seeded(lambda: [torch.randn(*lanes, *shape) for shape in shapes])
     target = memory[..., 1:4, :].view(*lanes, 64, 300)

@@ -23,7 +23,7 @@ DEFAULT_L2 = 1e-3
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
     if left.shape[0] == 1 and cpu_products.is_large(left.shape[1], right[0]):
         return cpu_products.product(left[0], right[0])[None]
-    return torch.bmm(left, right)
+    return (cpu_products.stacked_product if cpu_products.has_small_kernels() else torch.bmm)(left, right)
 
 
 class ConvexModel(nn.Module, ABC):

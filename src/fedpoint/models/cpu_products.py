@@ -1,6 +1,6 @@
-"""Float32 matrix products on AMD processors with AVX-512, whose width PyTorch's BLAS leaves half unused.
+"""Matrix products on AMD processors with AVX-512, whose width PyTorch's BLAS leaves half unused.
 
-PyTorch also ships oneDNN, which uses all of it at the same precision, but takes 10 microseconds to start.
+PyTorch also ships oneDNN, which uses all of it in float32, but takes 10 microseconds to start.
 For stacks of matrices that are too small for that, NumPy's OpenBLAS has kernels of their own.
 """
 
@@ -22,7 +22,6 @@ _SHORTEST_SIDE = 8
 _LARGEST_SMALL_PRODUCT = 10**6
 """Multiplications. This is OpenBLAS's own limit."""
 _FEWEST_IN_A_CALL = 2**17
-_MOST_THREADS_OUTRUN = 2
 
 BLAS_IS_NARROW = (
     str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
@@ -67,6 +66,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def has_small_kernels() -> bool:
+    if not BLAS_IS_NARROW:
+        return False
     kinds = {library.get("architecture") for library in threadpool_info() if "numpy" in library["filepath"]}
     return not kinds.isdisjoint({"SkylakeX", "Cooperlake", "SapphireRapids"})
 
@@ -76,18 +77,18 @@ def _suits_small_kernels(left: Tensor, right: Tensor, at_once: int) -> bool:
     (_, rows, depth), columns = left.shape, right.shape[2]
     return (
         _FEWEST_IN_A_CALL <= at_once * rows * depth * columns <= at_once * _LARGEST_SMALL_PRODUCT
-        and min(rows, depth, columns) > 1
-        and left.dtype == right.dtype == torch.float32
+        and depth > 1
+        and left.dtype == right.dtype in (torch.float32, torch.float64)
         and left.is_cpu
         and min(left.stride()[1:]) == min(right.stride()[1:]) == 1
         and not torch.compiler.is_compiling()
-        and torch.get_num_threads() <= _MOST_THREADS_OUTRUN
+        and torch.get_num_threads() == 1  # These kernels use no more.
     )
 
 
 def stacked_product(left: Tensor, right: Tensor) -> Tensor:
     """`torch.bmm` outside autograd, for a NumPy that `has_small_kernels`."""
-    if not _suits_small_kernels(left, right, left.shape[0]):
+    if left.numel() * right.shape[2] < _FEWEST_IN_A_CALL or not _suits_small_kernels(left, right, len(left)):
         return left.bmm(right)
     with np.errstate(all="ignore"):
         return torch.from_numpy(left.numpy(force=True) @ right.numpy(force=True))
@@ -100,10 +101,7 @@ def multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> boo
             (target.add_ if add else target.copy_)(product(left, right))
         return quicker
     by_rows = target.stride()[1:] == (target.shape[2], 1) and target.dtype == torch.float32
-    alone = torch.get_num_threads() == 1
-    if not (
-        by_rows and alone and _suits_small_kernels(left, right, 1) and BLAS_IS_NARROW and has_small_kernels()
-    ):
+    if not (by_rows and has_small_kernels() and _suits_small_kernels(left, right, 1)):
         return False
     from scipy.linalg.blas import sgemm
 

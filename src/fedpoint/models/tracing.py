@@ -23,26 +23,35 @@ _TRACED_WIDTHS = (2, 3)
 _BAND = 8
 
 
-def deposit(targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool, kernels: bool = False) -> None:
-    """Add each gradient to its target, or overwrite the target. A product is never stored on its own."""
+def deposit(
+    targets: Sequence[Tensor], pieces: Sequence[Piece], add: bool, kernels: bool, spare: Tensor | None
+) -> None:
+    """Add each gradient to its target, or overwrite the target. Products need no memory but `spare`."""
     plain_targets, plain = [], []
     for target, piece in zip(targets, pieces, strict=True):
         if isinstance(piece, Tensor):
             plain_targets.append(target)
             plain.append(piece)
         else:
-            _multiply_into(target, piece[0], piece[1], add, kernels)
+            _multiply_into(target, piece[0], piece[1], add, kernels, spare)
     if plain:
         (torch._foreach_add_ if add else torch._foreach_copy_)(plain_targets, plain)
 
 
-def _multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool, kernels: bool) -> None:
+def _multiply_into(
+    target: Tensor, left: Tensor, right: Tensor, add: bool, kernels: bool, spare: Tensor | None
+) -> None:
     thin = is_thin(left.shape[-1], target)
     if thin and kernels and target.ndim == 3:
         from fedpoint.models.kernels import products
 
         return products.multiply_into(target, left, right, add)
     if target.is_cpu and cpu_products.multiply_into(target, left, right, add):
+        return
+    if spare is not None and target.ndim == 3 and torch.get_num_threads() > 1:
+        # Threads share out the lanes only for a contiguous result. Otherwise they share each small product.
+        product = torch.bmm(left, right, out=spare[: target.numel()].view(target.shape))
+        (target.add_ if add else target.copy_)(product)
         return
     if thin and target.is_cpu and target.ndim == 2 and target.shape[0] % _BAND == 0:
         # Into a target beyond the cache, this is twice as fast in bands of rows.

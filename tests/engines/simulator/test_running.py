@@ -373,3 +373,13 @@ def test_a_history_longer_than_a_page_keeps_its_records_and_resumes(tmp_path, mo
     assert_close(numbers(run(rounds=7, trials=2, checkpoint=tmp_path)), numbers(expected), 0)
     means = expected.history.groupby("round")["train_loss"].mean()
     assert_close([record.metrics["train_loss"] for record in records], means[1:5])
+
+
+@pytest.mark.parametrize("method", [METHOD, fp.SAVIC(local_steps=2, batch_size=4)])
+@pytest.mark.parametrize("threads", [1, 4])
+def test_traced_products_land_alike_with_any_number_of_threads(method, threads, monkeypatch):
+    model = seeded(lambda: fp.MLP(4, 3, (70, 70)).double())
+    expected = run(model=model, method=method, compile=False)
+    trace_at_once(monkeypatch)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert_close(vector(run(model=model, method=method).model), vector(expected.model))

@@ -143,7 +143,7 @@ class Stepper:
                     loss = plain_step(self.objective, targets, descend, *arguments)
                 else:
                     loss, *pieces = program(*arguments)
-                    deposit(targets, pieces, descend, kernels)
+                    deposit(targets, pieces, descend, kernels, space.spare if self.plan.stacked else None)
             losses.append(loss)
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)

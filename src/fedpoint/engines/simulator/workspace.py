@@ -32,6 +32,11 @@ class Workspace:
     def gradients(self) -> Tensor:
         return self.layout.new_rows(self.capacity, self.models.device)
 
+    @cached_property
+    def spare(self) -> Tensor | None:
+        """On a CPU, room for the largest parameter of every lane."""
+        return self.models.new_empty(self.capacity * max(self.layout.sizes)) if self.models.is_cpu else None
+
     def holds(self, y: Tensor) -> bool:
         """Whether `y` is the first lanes of `models`."""
         return y.data_ptr() == self.models.data_ptr() and y.stride() == self.models.stride()
