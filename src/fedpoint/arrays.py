@@ -1,5 +1,6 @@
 """Conversions and allocations that a round makes dozens of times, in NumPy where that is quicker."""
 
+import math
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,9 @@ Value = TypeVar("Value", bound=float | Tensor)
 
 _CPU = torch.device("cpu")
 _HOST_FLOATS = (torch.float64, torch.float32)
+_NUMPY_TYPES = (*_HOST_FLOATS, torch.int64)
 _FEW_ENTRIES = 2**16
+_FEW_TAKEN = 2**18
 _WORTH_HUGE_PAGES = 2**25
 """Bytes. Smaller blocks come from memory that the process has used before."""
 _CACHE_LINE = 64
@@ -32,11 +35,15 @@ def is_small(tensor: Tensor) -> bool:
     )
 
 
-def take_rows(table: Tensor, rows: NDArray[np.int64]) -> Tensor:
-    """A copy of these rows."""
-    if is_small(table):
-        return torch.from_numpy(table.numpy().take(rows, 0))
-    return table.index_select(0, on_device(rows, table.device))
+def take_rows(table: Tensor, rows: NDArray[np.int64] | Tensor) -> Tensor:
+    """A copy of `table[rows]`. NumPy starts in half the time, but has only one thread."""
+    readable = table.is_cpu and table.dtype in _NUMPY_TYPES and not table.requires_grad
+    if readable and table.is_contiguous() and math.prod(rows.shape) * table.stride(0) < _FEW_TAKEN:
+        return torch.from_numpy(table.numpy().take(rows.numpy() if isinstance(rows, Tensor) else rows, 0))
+    index = rows if isinstance(rows, Tensor) else on_device(rows, table.device)
+    if index.ndim == 1:
+        return table.index_select(0, index)
+    return table.index_select(0, index.flatten()).view(index.shape + table.shape[1:])
 
 
 def fresh_like(tensor: Tensor) -> Tensor:

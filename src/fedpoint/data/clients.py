@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from fedpoint.arrays import on_device
+from fedpoint.arrays import on_device, take_rows
 from fedpoint.data import trees
 from fedpoint.errors import InputError
 from fedpoint.streams import Indices
@@ -20,8 +20,6 @@ Check = Callable[[list[Tensor]], tuple[Tensor, str] | None]
 
 _MOST_OF_FREE_GPU_MEMORY = 0.5
 _ROWS_AS_EVIDENCE = 1024
-_FEW_ENTRIES = 2**18
-_NUMPY_TYPES = (torch.float32, torch.int64, torch.float64)
 
 
 class NoRows(InputError):
@@ -99,7 +97,7 @@ class Pool(ClientData):
         return on_device(rows, self.leaves[0].device)
 
     def take(self, index: Tensor) -> list[Tensor]:
-        return [_rows_at(leaf, index).to(self.target.device) for leaf in self.leaves]
+        return [take_rows(leaf, index).to(self.target.device) for leaf in self.leaves]
 
     def walk(self, size: int, client: int | None = None) -> Iterator[list[Tensor]]:
         first, last = self.offsets[[0, -1] if client is None else [client, client + 1]]
@@ -123,13 +121,6 @@ class Pool(ClientData):
             return False
         by_client = (leaf.unflatten(0, (len(self.sizes), -1)) for leaf in self.leaves)
         return all(bool((leaf == leaf[0]).all()) for leaf in by_client)
-
-
-def _rows_at(leaf: Tensor, index: Tensor) -> Tensor:
-    # NumPy starts in half the time, but has only one thread.
-    if leaf.is_cpu and leaf.dtype in _NUMPY_TYPES and index.numel() * leaf.stride(0) < _FEW_ENTRIES:
-        return torch.from_numpy(leaf.numpy().take(index.numpy(), 0))
-    return leaf.index_select(0, index.flatten()).view(index.shape + leaf.shape[1:])
 
 
 class Streamed(ClientData):

@@ -137,8 +137,10 @@ class SAVIC(LocalMethod):
     @property
     def _limits_early_steps(self) -> bool:
         """It belongs to the default for networks, not to the paper's forms or the certified one."""
-        shared, floored = self.shared_scaling, is_used(self.relative_floor) and not self.additive_floor
-        return bool(shared and shared.accumulated) and floored and is_used(self.momentum) and not self.ceiling
+        shared = self.shared_scaling
+        return bool(
+            shared and shared.accumulated and shared.rule.guards_small_entries and is_used(self.momentum)
+        )
 
     def parts(self) -> Sequence[Part]:
         parts: list[Part] = []

@@ -52,6 +52,11 @@ class Rule:
     ceiling: float | None = None
     l2: Number = 0.0
 
+    @property
+    def guards_small_entries(self) -> bool:
+        """Whether this is the form for networks: a relative floor, and no ceiling for a proof to rest on."""
+        return is_used(self.relative_floor) and not self.additive_floor and self.ceiling is None
+
     def curvature(self, batch: Batch, y: Tensor) -> Tensor:
         """Hutchinson's estimate of the Hessian's diagonal."""
         signs = streams.signs(batch.keys("hutchinson"), y.shape[1], y)
@@ -136,7 +141,7 @@ class SharedScaling(Part):
     def _scaling(self, smoothed: Tensor, previous: Tensor) -> Tensor:
         """Entries that no batch has reached, as in an embedding, must not drag the relative floor to 0."""
         rule = self.rule
-        if not is_used(rule.relative_floor) or rule.additive_floor or rule.ceiling is not None:
+        if not rule.guards_small_entries:
             return rule.scaling(smoothed)
         # Marks as floats: on a CPU, `count_nonzero` along an axis takes thirty times as long.
         marks = torch.ne(smoothed, 0, out=torch.empty_like(smoothed))

@@ -82,17 +82,17 @@ class FastLayers(TorchFunctionMode):
         ):
             self.rearranged = True
             return result
-        if not (self.rearranged and (tensor := next(iter([*args, *kwargs.values()]), None)) is not None):
+        if not self.rearranged:
             return function(*args, **kwargs)
         self._read_by_strides |= function in _BY_STRIDES
         try:
             result = function(*args, **kwargs)
         except RuntimeError:
-            if not (args and isinstance(tensor, Tensor)):
+            if not (args and isinstance(args[0], Tensor)):
                 raise
             # A view counts on the layout that the tensor would have had, and so do normalizations under vmap.
-            self._watch(copy := tensor.clone(memory_format=torch.contiguous_format))
+            self._watch(copy := args[0].clone(memory_format=torch.contiguous_format))
             result = function(copy, *args[1:], **kwargs)
         if function in _VIEWS_OR_COPIES or (function is Tensor.to and "memory_format" in kwargs):
-            self._watch(tensor, result)
+            self._watch(args[0] if args else kwargs["input"], result)
         return result
