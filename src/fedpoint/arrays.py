@@ -12,11 +12,11 @@ Value = TypeVar("Value", bound=float | Tensor)
 
 _CPU = torch.device("cpu")
 _HOST_FLOATS = (torch.float64, torch.float32)
-_NUMPY_TYPES = (*_HOST_FLOATS, torch.int64)
+NUMPY_TYPES = (*_HOST_FLOATS, torch.int64)
 _FEW_ENTRIES = 2**16
 _FEW_TAKEN = 2**18
-_WORTH_HUGE_PAGES = 2**25
-"""Bytes. Smaller blocks come from memory that the process has used before."""
+_WORTH_HUGE_PAGES = 2**23
+"""Bytes. Smaller blocks mostly come from memory that the process has used before."""
 _CACHE_LINE = 64
 
 
@@ -37,7 +37,7 @@ def is_small(tensor: Tensor) -> bool:
 
 def take_rows(table: Tensor, rows: NDArray[np.int64] | Tensor) -> Tensor:
     """A copy of `table[rows]`. NumPy starts in half the time, but has only one thread."""
-    readable = table.is_cpu and table.dtype in _NUMPY_TYPES and not table.requires_grad
+    readable = table.is_cpu and table.dtype in NUMPY_TYPES and not table.requires_grad
     if readable and table.is_contiguous() and math.prod(rows.shape) * table.stride(0) < _FEW_TAKEN:
         return torch.from_numpy(table.numpy().take(rows.numpy() if isinstance(rows, Tensor) else rows, 0))
     index = rows if isinstance(rows, Tensor) else on_device(rows, table.device)

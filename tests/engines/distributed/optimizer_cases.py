@@ -7,6 +7,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -17,6 +18,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import fedpoint as fp
+from fedpoint.engines.distributed.team import Team
 
 SIZES, ROUNDS = (7, 20, 12), 3
 STEPS = {"local_steps": 3, "batch_size": None}
@@ -113,6 +115,30 @@ def buffers():
         model(torch.tensor([[-0.05], [0.05]]) + 5 * RANK).sum().backward()
     opt.step()
     return dict(model.named_buffers()), opt.bytes_up
+
+
+def buffers_that_move_on_one_rank():
+    model = scalars(a=0.0)
+    model.register_buffer("first", torch.zeros(1, dtype=torch.float64))
+    model.register_buffer("second", torch.zeros(2, dtype=torch.float64))
+    opt = fp.LocalOptimizer(model, fp.FedAvg(lr=1.0, local_steps=1))
+    (-RANK * model["a"]).backward()
+    if RANK:
+        (model.first if RANK == 1 else model.second).add_(6 * RANK)
+    opt.step()
+    return model["a"].item(), model.first.tolist(), model.second.tolist(), opt.bytes_up
+
+
+def collectives():
+    """How often a rank waits for the others in the third round."""
+    counts, run = [], Team._run
+    for model in (network(norm=True), nn.Sequential(network(), fp.MLP(3, 3, 4000).double())):
+        opt = fp.LocalOptimizer(model, METHODS["adam-global"])
+        train(model, opt, DATA, 6)
+        with mock.patch.object(Team, "_run", autospec=True, side_effect=run) as counted:
+            train(model, opt, DATA, 3)
+        counts.append(counted.call_count)
+    return counts
 
 
 def unequal_data(name):
@@ -268,6 +294,7 @@ if __name__ == "__main__":
         "checkpoints": partial(checkpoints, folder / "saves"),
         "lonely save": partial(lonely_save, folder / "lonely"),
     }
-    plain = buffers, last_steps, overflow_on_one_rank, later_start, mismatches, traffic, hung_rank
+    plain = [buffers, buffers_that_move_on_one_rank, collectives, last_steps, overflow_on_one_rank]
+    plain += [later_start, mismatches, traffic, hung_rank]
     report(cases | {case.__name__: case for case in plain}, folder, RANK)
     dist.destroy_process_group()

@@ -58,6 +58,14 @@ def test_buffers_are_averaged_past_the_server_step_and_constants_stay_home(repor
         assert sent < 100
 
 
+def test_a_buffer_that_moves_on_one_rank_is_averaged_over_all(reports):
+    assert reports["buffers_that_move_on_one_rank"] == [(1.0, [2.0], [4.0, 4.0], 4 * 8)] * 3
+
+
+def test_a_round_takes_one_collective_for_a_small_model_and_two_for_a_larger(reports):
+    assert reports["collectives"] == [[1, 2]] * 3
+
+
 @pytest.mark.parametrize("name", ["adam-global", "oasis-global", "median"])
 def test_ranks_with_unequal_data_end_each_epoch_alike(reports, name):
     epochs, rounds = zip(*reports[f"unequal {name}"], strict=True)

@@ -1,22 +1,45 @@
 """One exchange between ranks that are each a client: every rank's reply in, the same means out on all."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedpoint.conditions.packing import pack_floats, unpack_floats
-from fedpoint.engines.distributed.pooling import pool
+from fedpoint.engines.distributed.pooling import Report, gather_reports, pool
 from fedpoint.engines.distributed.team import Team
 from fedpoint.engines.links import Links, payload_bytes
 from fedpoint.engines.totals import Totals
 from fedpoint.methods.aggregators import Aggregator, Mean
-from fedpoint.methods.protocol import Exchange, State
+from fedpoint.methods.protocol import State
 from fedpoint.streams import Keys
 
 _TRIAL = np.zeros(1, np.int64)
+
+
+class Reply(NamedTuple):
+    """A rank's reply as it reaches the others."""
+
+    entries: State | None
+    """None if it has nothing to say."""
+    maxima: tuple[str, ...]
+    size: int = 0
+    payload: Tensor | None = None
+    """The bytes that stand for the update, if it travels apart."""
+
+
+class Roll(NamedTuple):
+    """What one collective tells of the ranks and their replies."""
+
+    reply: Reply
+    totals: Totals
+    reports: list[Report]
+
+    @property
+    def headings(self) -> list[Any]:
+        return [report.note[0] for report in self.reports]
 
 
 class Heard(NamedTuple):
@@ -35,32 +58,44 @@ class Wire:
     ) -> None:
         self.team, self.links, self.aggregator, self._like = team, links, aggregator, like
         self.weights = np.array(weights, float)
+        self._total_weight = sum(weights)
+        self._apart = links.uplink is not None or not aggregator.summable
         self.bytes_up = 0
 
-    def exchange(self, exchange: Exchange, reply: State | None, state: State, round: int) -> Heard:
-        """`reply` is None for a rank that has nothing to say. Sending an update advances `state`."""
-        team, links, weights = self.team, self.links, self.weights
-        apart = links.uplink is not None or not self.aggregator.summable
-        totals = Totals(1, Mean() if apart else self.aggregator, (*exchange.maxima, "counters"))
-        payload, verdict = self._like.new_empty(0, dtype=torch.uint8), None
-        if reply is not None and weights[team.rank] > 0:
-            update = reply.pop("update", None)
-            self.bytes_up += payload_bytes(reply)
-            if update is not None:
-                reply["update"], payload = self._upload(update, state, round, apart)
-            verdict = totals.add(reply, _TRIAL, weights[[team.rank]]) is None
-        packed = apart and totals.sums.pop("update", None) is not None
-        notes = pool(team, totals, [verdict, packed], self._like.device)
-        used, dropped = (
-            [rank for rank, note in enumerate(notes) if note[0] is kind] for kind in (True, False)
-        )
-        mean = totals.means()
-        if any(note[1] for note in notes):
-            mean["update"] = self._combine(team.gather_bytes(payload), used, round)
-        return Heard(mean, float(weights[used].sum() / weights.sum()), used, dropped)
+    def send(self, entries: State | None, maxima: tuple[str, ...], state: State, round: int) -> Reply:
+        """Sending an update advances `state`."""
+        if entries is None or not self.weights[self.team.rank]:
+            return Reply(None, maxima)
+        size = payload_bytes({name: entry for name, entry in entries.items() if name != "update"})
+        if "update" not in entries:
+            return Reply(entries, maxima, size)
+        update, sent, payload = self._upload(entries["update"], state, round)
+        return Reply(entries | {"update": update}, maxima, size + sent, payload)
 
-    def _upload(self, update: Tensor, state: State, round: int, apart: bool) -> tuple[Tensor, Tensor]:
-        """What arrives of the update, and the bytes that stand for it if it travels apart."""
+    def call_roll(self, heading: Any, reply: Reply, buffers: State) -> Roll:
+        """Exchange each rank's JSON `heading`, and how its reply went. It may be called again."""
+        rank, verdict = self.team.rank, None
+        totals = Totals(1, Mean() if self._apart else self.aggregator, (*reply.maxima, "counters"))
+        if reply.entries is not None:
+            verdict = totals.add(reply.entries | buffers, _TRIAL, self.weights[rank : rank + 1]) is None
+            reply = reply._replace(size=reply.size + payload_bytes(buffers))
+        packed = self._apart and totals.sums.pop("update", None) is not None
+        return Roll(reply, totals, gather_reports(self.team, totals, [heading, verdict, packed]))
+
+    def hear(self, roll: Roll, round: int) -> Heard:
+        reply, totals, reports = roll
+        self.bytes_up += reply.size
+        pool(self.team, totals, reports, self._like.device)
+        _, verdicts, packed = zip(*(report.note for report in reports), strict=True)
+        used, dropped = ([rank for rank, one in enumerate(verdicts) if one is kind] for kind in (True, False))
+        mean = totals.means()
+        if any(packed):
+            payload = self._like.new_empty(0, dtype=torch.uint8) if reply.payload is None else reply.payload
+            mean["update"] = self._combine(self.team.gather_bytes(payload), used, round)
+        return Heard(mean, float(totals.weight[0]) / self._total_weight, used, dropped)
+
+    def _upload(self, update: Tensor, state: State, round: int) -> tuple[Tensor, int, Tensor | None]:
+        """What arrives of the update, its size, and the bytes that stand for it if it travels apart."""
         uplink, packed = self.links.uplink, []
 
         def transmit(vector: Tensor, keys: Keys, *, contractive: bool) -> tuple[Tensor, int]:
@@ -69,8 +104,7 @@ class Wire:
             return self._unpack(packed[0], self.team.rank, round), len(packed[0])
 
         update, size = self.links.upload(update, state, _TRIAL, round, _TRIAL + self.team.rank, transmit)
-        self.bytes_up += int(size)
-        return update, packed[0] if packed else pack_floats(update if apart else update[:0])
+        return update, int(size), packed[0] if packed else pack_floats(update) if self._apart else None
 
     def _unpack(self, payload: Tensor, rank: int, round: int) -> Tensor:
         links, like = self.links, self._like

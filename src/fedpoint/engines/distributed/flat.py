@@ -128,7 +128,11 @@ class Buffers:
         finally:
             self.put(before)
 
-    def moved(self) -> list[bool]:
+    def named(self, numbers: Sequence[int]) -> list[str]:
+        return [self.names[number] for number in numbers]
+
+    def moved(self) -> list[int]:
+        """The numbers of those that differ from their agreed values."""
         live = self._live()
         for name, buffer in live.items():
             if buffer.shape != self.agreed[name].shape:
@@ -136,7 +140,7 @@ class Buffers:
                     f"The buffer {name} changed its shape, so ranks cannot average it. Call the model once "
                     "before making the optimizer, or register a cache with persistent=False."
                 )
-        return [not _same(buffer, self.agreed[name]) for name, buffer in live.items()]
+        return [number for number, name in enumerate(live) if not _same(live[name], self.agreed[name])]
 
     def _flat(self, tensors: State, names: Sequence[str]) -> dict[str, tuple[Layout, Tensor]]:
         if not names:

@@ -4,14 +4,14 @@ import math
 import warnings
 from collections.abc import Callable
 from enum import IntEnum
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fedpoint.arrays import fresh_like
 from fedpoint.engines.distributed.batches import Loop, LoopBatch, LoopClient
-from fedpoint.engines.distributed.exchange import Heard, Wire
+from fedpoint.engines.distributed.exchange import Heard, Reply, Roll, Wire
 from fedpoint.engines.distributed.groups import GroupSteps
 from fedpoint.errors import InputError
 from fedpoint.methods.local import LocalMethod
@@ -19,6 +19,7 @@ from fedpoint.methods.part import Work
 from fedpoint.methods.protocol import Exchange, State, Summary
 
 _COUNTS = ("round", "steps", "position", "taken", "prepared", "new_start")
+_NO_REPLY = Reply(None, ())
 
 
 class Business(IntEnum):
@@ -38,6 +39,8 @@ class Meeting(NamedTuple):
     """Whether any rank's weights changed between construction or `finish` and its next step."""
     moved: list[str]
     """The buffers that have changed on any rank."""
+    roll: Roll | None
+    """The replies, if every rank brought its own along, for the same buffers."""
 
 
 class Rounds:
@@ -85,7 +88,7 @@ class Rounds:
         self._paused = False
 
     def _begin(self) -> Work:
-        state = {name: entry.clone() for name, entry in self.client.items()}
+        state = {name: fresh_like(entry).copy_(entry) for name, entry in self.client.items()}
         return self.method.begin(self.method.send(self._training.name, self.server), state, self.flat.y)
 
     def step(self, skip: bool) -> None:
@@ -93,9 +96,7 @@ class Rounds:
         self.flat.read()
         self._notice_new_start()
         while self.prepared < len(self._preludes):
-            reply = None if skip else self._measurement()
-            self.meet(Business.MEASURE)
-            if not self._measure(reply):
+            if not self._measure(None if skip else self._measurement()):
                 skip = True
                 break
         if not skip:
@@ -108,7 +109,7 @@ class Rounds:
         self.steps += 1
         self.position += 1
         if self.position >= self._sampling.steps_for(1):
-            self._synchronize(self.meet(Business.SYNCHRONIZE))
+            self._synchronize()
 
     def finish(self) -> None:
         self.flat.read()
@@ -117,7 +118,7 @@ class Rounds:
             meeting = self.meet(Business.FINISH)
             business = meeting.business
             if business == Business.MEASURE:
-                self._measure(None)
+                self._measure(None, meeting)
             elif business == Business.SAVE:
                 if self.save is None:
                     raise InputError("Another rank saves a checkpoint. Open it on every rank.")
@@ -134,10 +135,12 @@ class Rounds:
     def _place(self) -> tuple[int, int, int]:
         return self.wire.links.seed, self.round, self.wire.team.rank
 
-    def meet(self, business: Business) -> Meeting:
-        own = [business, self.round, self.position > 0, self.new_start, *self.buffers.moved()]
-        table = self.wire.team.stack(torch.tensor([int(entry) for entry in own]))
-        wishes, rounds = table.T[:2].tolist()
+    def meet(self, business: Business, reply: Reply = _NO_REPLY) -> Meeting:
+        moved = [] if business == Business.MEASURE else self.buffers.moved()
+        heading = [int(business), self.round, self.position > 0, self.new_start, moved]
+        buffers = self.buffers.reply(self.buffers.named(moved)) if reply.entries else {}
+        roll = self.wire.call_roll(heading, reply, buffers)
+        wishes, rounds, begun, new_start, moves = zip(*roll.headings, strict=True)
         if len(set(wishes) - {Business.FINISH}) > 1 or len(set(rounds)) > 1:
             doing = (
                 f"rank {rank} wants to {Business(wish).name.lower()} in round {round}"
@@ -147,8 +150,9 @@ class Rounds:
                 f"The ranks are out of step: {', '.join(doing)}. Save and load on every rank at the same "
                 "step, and call finish() on a rank that has no more data."
             )
-        begun, new_start, *moved = table[:, 2:].any(0).tolist()
-        return Meeting(Business(max(wishes)), begun, new_start, list(compress(self.buffers.names, moved)))
+        complete = Business.FINISH not in wishes and all(other == moved for other in moves)
+        names = self.buffers.named(sorted(set().union(*moves)))
+        return Meeting(Business(max(wishes)), any(begun), any(new_start), names, roll if complete else None)
 
     def _measurement(self) -> State:
         exchange = self._preludes[self.prepared]
@@ -157,24 +161,29 @@ class Rounds:
             exchange.name, self.method.send(exchange.name, self.server), dict(self.client), client
         )
 
-    def _measure(self, reply: State | None) -> bool:
+    def _measure(self, entries: State | None, meeting: Meeting | None = None) -> bool:
         """If no rank has a usable answer, as when all gradients overflow, the next step asks again."""
-        heard = self._hold(self._preludes[self.prepared], reply, {})
+        exchange = self._preludes[self.prepared]
+        reply = self.wire.send(entries, exchange.maxima, {}, self.round)
+        meeting = meeting or self.meet(Business.MEASURE, reply)
+        heard = self._hold(exchange, meeting.roll or self.wire.call_roll(None, reply, {}))
         self.prepared += bool(heard.used)
         return bool(heard.used)
 
-    def _synchronize(self, meeting: Meeting) -> None:
-        y, moved, reply = self.flat.y, meeting.moved, None
-        state = dict(self.client)
+    def _synchronize(self, meeting: Meeting | None = None) -> None:
+        """`meeting` is where a rank that is out of data heard of it."""
+        state, entries = dict(self.client), None
         if self.work is not None:
             # On a copy, so that a lost rank leaves the model with its weights.
-            reply = self.method.finish(
-                self.work | {"y": self.flat.spare_copy()}, state, y.new_full((1,), self.taken)
-            )
-            reply |= self.buffers.reply(moved)
+            work = self.work | {"y": self.flat.spare_copy()}
+            entries = self.method.finish(work, state, self.flat.y.new_full((1,), self.taken))
+        reply = self.wire.send(entries, self._training.maxima, state, self.round)
+        meeting = meeting or self.meet(Business.SYNCHRONIZE, reply)
+        moved = meeting.moved
         if meeting.new_start:
             self.server["x"] = self.wire.team.broadcast(self.server["x"])
-        heard = self._hold(self._training, reply, state)
+        roll = meeting.roll or self.wire.call_roll(None, reply, self.buffers.reply(moved))
+        heard = self._hold(self._training, roll)
         if self.wire.team.rank in heard.used:
             self.client = state
         self.buffers.settle(moved, heard.mean)
@@ -185,8 +194,8 @@ class Rounds:
         self.round += 1
         self._plan()
 
-    def _hold(self, exchange: Exchange, reply: State | None, state: State) -> Heard:
-        heard, round = self.wire.exchange(exchange, reply, state, self.round), self.round + 1
+    def _hold(self, exchange: Exchange, roll: Roll) -> Heard:
+        heard, round = self.wire.hear(roll, self.round), self.round + 1
         if heard.used:
             summary = Summary(heard.mean, self.flat.y.new_full((1, 1), heard.share), self.round)
             server = self.server | self.method.update(exchange.name, self.server, summary)

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -16,7 +17,9 @@ from torch import Tensor
 from fedpoint.methods.protocol import State
 
 CPU = torch.device("cpu")
-_SHORT_TEXT = 376
+_LENGTH_BYTES = 8
+_SPARE_ROOM = 256
+_REMEMBERED_LENGTHS = 4
 
 
 class LostRank(RuntimeError):
@@ -52,6 +55,7 @@ class Team:
         self._group, self.device, self._closed = group, device, False
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
+        self._lengths = deque([0], _REMEMBERED_LENGTHS)
         if group is not None:
             _teams.add(self)
             atexit.unregister(close_teams)
@@ -92,7 +96,9 @@ class Team:
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor of one shape, `[size, ...]`."""
         own = tensor.to(self.device).contiguous()
-        everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
+        if self._group is None and not self._closed:
+            return tensor[None].clone()
+        everyone = own.new_empty(self.size, *own.shape)
         self._run(lambda group: group.allgather([list(everyone.unbind())], [own]))
         return everyone.to(tensor.device)
 
@@ -105,19 +111,21 @@ class Team:
         padded = torch.nn.functional.pad(payload, (0, max(*lengths, 1) - len(payload)))
         return [row[:length] for row, length in zip(self.stack(padded), lengths, strict=True)]
 
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every rank's message. It takes one collective, or two if it is far longer than the last few."""
+        room = max(self._lengths) + _SPARE_ROOM
+        first = len(message).to_bytes(_LENGTH_BYTES) + message[:room].ljust(room)
+        rows = self.stack(_as_tensor(first)).numpy()
+        lengths = [int.from_bytes(row[:_LENGTH_BYTES].tobytes()) for row in rows]
+        self._lengths.append(max(lengths))
+        messages = [row[_LENGTH_BYTES:][:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+        if max(lengths) <= room:
+            return messages
+        rests = self._gather_rows(_as_tensor(message)[room:], [max(0, length - room) for length in lengths])
+        return [start + rest.numpy().tobytes() for start, rest in zip(messages, rests, strict=True)]
+
     def gather_json(self, value: Any) -> list[Any]:
-        """Every rank's value. Short ones take a single collective, which also says how long the rest is."""
-        text = json.dumps(value, separators=(",", ":")).encode()
-        first = len(text).to_bytes(8) + text[:_SHORT_TEXT].ljust(_SHORT_TEXT)
-        rows = [row.tobytes() for row in self.stack(_as_tensor(first)).numpy()]
-        texts, left = (
-            [row[8:] for row in rows],
-            [max(0, int.from_bytes(row[:8]) - _SHORT_TEXT) for row in rows],
-        )
-        if any(left):
-            rests = self._gather_rows(_as_tensor(text)[_SHORT_TEXT:], left)
-            texts = [start + rest.numpy().tobytes() for start, rest in zip(texts, rests, strict=True)]
-        return [json.loads(text) for text in texts]
+        return [json.loads(text) for text in self.gather(json.dumps(value).encode())]
 
     def broadcast_state(self, state: State) -> State:
         """Rank 0's tensors, on the CPU. The other ranks need not know their names or shapes."""

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from fedpoint import streams
-from fedpoint.engines.distributed.pooling import pool
+from fedpoint.engines.distributed.pooling import gather_reports, pool
 from fedpoint.engines.distributed.team import LostRank, Team
 from fedpoint.engines.randomness import seeded
 from fedpoint.engines.simulator.federation import Federation, Outcome
@@ -143,7 +143,9 @@ class ShardedFederation(Federation):
         with seeded(streams.round_key(self.links.seed, f"rank {team.rank}/{exchange.name}", round), device):
             totals = super()._collect(exchange, message, lanes.select(owners == team.rank), round, own)
         note = own.bytes_up.tolist(), list(own.drops), [lanes.width, int(lanes.sizes.sum())]
-        sizes, drops, cohorts = zip(*pool(team, totals, note, device), strict=True)
+        reports = gather_reports(team, totals, note)
+        pool(team, totals, reports, device)
+        sizes, drops, cohorts = zip(*(report.note for report in reports), strict=True)
         if any(cohort != cohorts[0] for cohort in cohorts):
             raise InputError(
                 f"The ranks see different clients in round {round}. Each calls the functions for drifting "
