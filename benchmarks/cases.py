@@ -127,11 +127,9 @@ def tuning(build: Callable[[], Job], method: Any, rounds: int, trials: int, **gr
     return whole(Tuning(build, {"only": method}, {"only": grid}, trials), rounds)
 
 
-def training(
-    model: Callable[[], nn.Module], data: Any, rounds: int, method: Any, groups: bool = False
-) -> Case:
+def training(model: Callable[[], nn.Module], data: Any, rounds: int, method: Any, **settings: Any) -> Case:
     """Both sides take the same batches."""
-    return Case(Training(model, data, method, groups), rounds, band=Band(0.02, 0.01), longer=1)
+    return Case(Training(model, data, method, **settings), rounds, band=Band(0.02, 0.01), longer=1)
 
 
 def command(*settings: Any) -> Case:
@@ -222,6 +220,11 @@ CASES = {
     **{
         f"optimizer-groups-{rule}": training(*_TRAINED["large"], _OPTIMIZERS[rule], groups=True)
         for rule in ("sgd", "diloco")
+    },
+    **{
+        f"optimizer-pair-{name}-{rule}": training(*_TRAINED[name], method, ranks=2)
+        for name in ("small", "large")
+        for rule, method in _OPTIMIZERS.items()
     },
     "compare-small": tuning(short_job, fp.FedAvg(), 5, 3, lr=[0.01, 0.03, 0.1, 0.3]),
     "compare-large": tuning(mlp, EPOCH, 8, 2, lr=[0.01, 0.03, 0.1]),

@@ -100,8 +100,8 @@ class ZerothOrderSGD(SGD):
 class Scaled(SGD):
     """SAVIC with its default statistic, floors, early clamp and momentum, which the server averages."""
 
-    def __init__(self, method: Any, network: Network) -> None:
-        self.method, self.network = method, network
+    def __init__(self, method: Any, network: Network, add_other_ranks: Callable | None = None) -> None:
+        self.method, self.network, self.add_other_ranks = method, network, add_other_ranks
         self.momentum, self.smoothed = (torch.zeros_like(network.read()) for _ in range(2))
         self.own_momentum, self.squares = torch.zeros_like(self.momentum), torch.zeros_like(self.momentum)
         self.own_pieces, self.square_pieces = network.pieces(self.own_momentum), network.pieces(self.squares)
@@ -153,6 +153,8 @@ class Scaled(SGD):
         ], measured if self.method.scaling == "oasis" else measured.square_()
 
     def _refresh(self) -> None:
+        if self.add_other_ranks:
+            self.add_other_ranks(self.statistic)
         self.mass, self.scaling = self._smooth(self.smoothed, self.statistic, self.mass, self.steps)
         self.statistic.zero_()
 

@@ -11,6 +11,7 @@ from fedpoint.arrays import fresh_like
 from fedpoint.data.batches import Sampling
 from fedpoint.errors import InputError, check_count, check_number
 from fedpoint.methods.aggregators import Aggregator, Mean
+from fedpoint.methods.fused import FusedAdam
 from fedpoint.methods.numbers import Number, Schedule, add_scaled, check_rate, clip_rows, is_used, rate_at
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import Batch, Clients, Method, State, Summary
@@ -103,6 +104,12 @@ class LocalMethod(GradientMethod):
         declared = all("entrywise" in vars(type(part)) and part.entrywise for part in parts)
         return plain and declared and self.clip is None and self.gradient is None
 
+    def overwrites_gradient(self, work: Work) -> bool:
+        """For an `entrywise` method, whether this round's steps may write to a batch's gradient."""
+        return is_used(self.l2) or any(
+            part.overwrites_gradient(work) for part in self.all_parts() if part.local
+        )
+
     def sampling(self, round: int) -> Sampling:
         steps = self.local_steps
         if callable(steps):
@@ -153,9 +160,12 @@ class LocalMethod(GradientMethod):
         parts = [part for part in self.all_parts() if part.local]
         if not parts and self.clip is None and self.gradient is None and not is_used(self.l2):
             return lambda work, batch, number, rate: batch.descend(work["y"], rate)
+        fused = FusedAdam.of(parts)
 
         def take_step(work: Work, batch: Batch, number: int, rate: Number) -> None:
             step = Step(number, batch, self.estimate(batch, work["y"]), rate)
+            if fused is not None and fused.take(work, step):
+                return
             for part in parts:
                 part.step(work, step)
             add_scaled(work["y"], step.direction, -step.rate, step.divisor)

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
+from fedpoint.arrays import fresh_like
 from fedpoint.errors import check_number
 from fedpoint.methods.numbers import Number, Schedule, check_rate, rate_at
 from fedpoint.methods.part import Part
@@ -33,9 +34,9 @@ class Nesterov(ServerPart):
 
     def update(self, server: State, summary: Summary) -> State:
         update = summary.mean["update"]
-        momentum = update.add(server["outer_momentum"], alpha=self.momentum)
-        rate = rate_at("Nesterov's lr", self.lr, summary.round)
-        summary.mean["update"] = update.add(momentum, alpha=self.momentum).mul_(rate)
+        momentum = torch.add(update, server["outer_momentum"], alpha=self.momentum, out=fresh_like(update))
+        move = torch.add(update, momentum, alpha=self.momentum, out=fresh_like(update))
+        summary.mean["update"] = move.mul_(rate_at("Nesterov's lr", self.lr, summary.round))
         return {"outer_momentum": momentum}
 
 

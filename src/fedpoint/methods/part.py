@@ -55,6 +55,10 @@ class Part:
     def begin(self, work: Work) -> None:
         """Prepare a round on the clients."""
 
+    def overwrites_gradient(self, work: Work) -> bool:
+        """Whether its steps in this round may write to `step.direction`. If none do, a copy is spared."""
+        return True
+
     def step(self, work: Work, step: Step) -> None:
         """Shape one local step."""
 

@@ -67,16 +67,18 @@ class Rule:
         """The beta of an update that stands for this many local steps."""
         return self.kind.beta_per_step**steps if self.beta is None else self.beta
 
-    def smooth(self, smoothed: Tensor, statistic: Tensor, decay: Number, mass: Number) -> Tensor:
-        """Fold a statistic in, in place. `mass` is `1 + beta + beta^2 + ...`, a term for each update."""
+    def share(self, decay: Number, mass: Number) -> Number:
+        """The newest statistic's part in a mean. `mass` is `1 + beta + beta^2 + ...`, a term per update."""
+        return 1 / mass if self.kind.memory == "debiased" else 1 - decay
+
+    def smooth(self, smoothed: Tensor, statistic: Tensor, share: Number) -> Tensor:
+        """Fold a statistic in, in place."""
         if self.ceiling is not None:
             limit = self.ceiling**2 if self.kind.squared else self.ceiling
             statistic = statistic.clamp(-limit, limit)
         if self.kind.memory == "sum":
             return smoothed.add_(statistic)
-        return smoothed.lerp_(
-            statistic, cast(1 / mass if self.kind.memory == "debiased" else 1 - decay, smoothed)
-        )
+        return smoothed.lerp_(statistic, cast(share, smoothed))
 
     def scaling(self, smoothed: Tensor, out: Tensor | None = None) -> Tensor:
         raw = (square_root if self.kind.squared else torch.abs)(smoothed, out=out)
@@ -115,6 +117,9 @@ class SharedScaling(Part):
         if self.accumulated:
             work["squares"] = fresh_like(work["y"]).zero_()
 
+    def overwrites_gradient(self, work: Work) -> bool:
+        return False
+
     def step(self, work: Work, step: Step) -> None:
         if self.accumulated:
             work["squares"].addcmul_(step.direction, step.direction)
@@ -132,7 +137,8 @@ class SharedScaling(Part):
         earlier = server["scaling_mass"][:, None]
         decay = self.rule.decay(steps[:, None].double())
         mass = decay * earlier + 1
-        smoothed = self.rule.smooth(server["smoothed"].clone(), statistic, decay, mass)
+        smoothed = fresh_like(server["smoothed"]).copy_(server["smoothed"])
+        self.rule.smooth(smoothed, statistic, self.rule.share(decay, mass))
         scaling = self._scaling(smoothed, server["scaling"])
         if self.growth is not None:
             scaling = torch.where(earlier > 0, scaling.minimum(self.growth * server["scaling"]), scaling)
@@ -144,7 +150,7 @@ class SharedScaling(Part):
         if not rule.guards_small_entries:
             return rule.scaling(smoothed)
         # Marks as floats: on a CPU, `count_nonzero` along an axis takes thirty times as long.
-        marks = torch.ne(smoothed, 0, out=torch.empty_like(smoothed))
+        marks = torch.ne(smoothed, 0, out=fresh_like(smoothed))
         reached = marks.sum(1, keepdim=True)
         dilution = (smoothed.shape[1] / (2 * reached)).clamp_(min=1)
         scaling = replace(rule, relative_floor=rule.relative_floor * dilution).scaling(smoothed, out=marks)
@@ -163,6 +169,9 @@ class EarlyLimit(Part):
     def begin(self, work: Work) -> None:
         limit = as_number(torch.where(work["elapsed"] < _EARLY_STEPS, _EARLY_LIMIT, math.inf))
         work["limit"] = limit if isinstance(limit, Tensor) or limit < math.inf else None
+
+    def overwrites_gradient(self, work: Work) -> bool:
+        return work["limit"] is not None
 
     def step(self, work: Work, step: Step) -> None:
         if work["limit"] is not None:
@@ -189,14 +198,20 @@ class LocalScaling(Part):
         work["earlier_updates"] = as_number(work["updates"])
         work["spare"] = torch.zeros_like(work["smoothed"])  # New memory at each step would cost page faults.
 
+    def share(self, work: Work, step: Step) -> Number:
+        decay = self.rule.decay(1)
+        return self.rule.share(decay, (1 - decay ** (work["earlier_updates"] + step.number)) / (1 - decay))
+
+    def overwrites_gradient(self, work: Work) -> bool:
+        return False
+
     def step(self, work: Work, step: Step) -> None:
         rule = self.rule
         measured = rule.curvature(step.batch, work["y"]) if rule.kind.curvature else step.direction
-        decay = rule.decay(1)
-        mass = (1 - decay ** (work["earlier_updates"] + step.number)) / (1 - decay)
         if rule.kind.squared:
             measured = torch.mul(measured, measured, out=work["spare"])
-        step.divisor = rule.scaling(rule.smooth(work["smoothed"], measured, decay, mass), out=work["spare"])
+        smoothed = rule.smooth(work["smoothed"], measured, self.share(work, step))
+        step.divisor = rule.scaling(smoothed, out=work["spare"])
 
     def finish(self, work: Work, steps: Tensor) -> State:
         work["updates"] = work["updates"] + steps[:, 0]

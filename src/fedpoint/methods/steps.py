@@ -48,12 +48,18 @@ class Momentum(Part):
 
     entrywise = True
 
+    def correction(self, work: Work, step: Step) -> Number:
+        return 1 - self.beta ** (work["earlier_steps"] + step.number)
+
+    def overwrites_gradient(self, work: Work) -> bool:
+        return False
+
     def step(self, work: Work, step: Step) -> None:
         if self.heavy_ball:
             step.direction = decay_and_add(work["momentum"], self.beta, step.direction)
         else:
             step.direction = work["momentum"].lerp_(step.direction, cast(1 - self.beta, step.direction))
-            step.rate = step.rate / (1 - self.beta ** (work["earlier_steps"] + step.number))
+            step.rate = step.rate / self.correction(work, step)
 
     def finish(self, work: Work, steps: Tensor) -> State:
         if self.shared:
@@ -86,6 +92,9 @@ class DecoupledDecay(Part):
     decay: Number
 
     entrywise = True
+
+    def overwrites_gradient(self, work: Work) -> bool:
+        return False
 
     def step(self, work: Work, step: Step) -> None:
         work["y"].mul_(1 - step.rate * self.decay)

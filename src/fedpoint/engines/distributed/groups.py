@@ -60,7 +60,8 @@ class GroupSteps:
 
     def take(self, work: Work, batch: LoopBatch, number: int) -> None:
         if self._sliced and batch.loop.unscaled and Slices.can_cut(gradients := batch.loop.own_pieces()):
-            for group, own_work, own_batch in self._slices.cut(work, gradients):
+            overwritten = self.method.overwrites_gradient(work)
+            for group, own_work, own_batch in self._slices.cut(work, gradients, overwritten):
                 self._steppers[group](own_work, own_batch, number, self._rate.values[group])
         else:
             self._stepper(work, batch, number, self._rate.number)

@@ -25,8 +25,8 @@ class _Slice:
     start: int
     group: int
     size: int = 0
-    pieces: list[tuple[int, slice]] = field(default_factory=list)
-    """Each parameter's number, and which of its entries."""
+    pieces: list[tuple[int, int, int]] = field(default_factory=list)
+    """Each parameter's number, its first entry here, and how many there are."""
 
 
 @dataclass(slots=True)
@@ -35,12 +35,18 @@ class _Gradient:
 
     pieces: list[Tensor]
     scratch: Tensor
+    overwritten: bool
+
+    def _joined(self, y: Tensor, copy: bool) -> Tensor:
+        if len(self.pieces) == 1 and not copy:
+            return self.pieces[0]
+        return torch.cat(self.pieces, 1, out=self.scratch[:, : y.shape[1]])
 
     def gradient(self, y: Tensor) -> Tensor:
-        return torch.cat(self.pieces, 1, out=self.scratch)
+        return self._joined(y, self.overwritten)
 
     def descend(self, y: Tensor, rate: Number) -> None:
-        add_scaled(y, self.pieces[0] if len(self.pieces) == 1 else self.gradient(y), -rate)
+        add_scaled(y, self._joined(y, False), -rate)
 
 
 class Slices:
@@ -55,7 +61,7 @@ class Slices:
                 size, last = min(most, parameter.numel() - first), self._slices[-1]
                 if last.group != group or last.size + size > most:
                     self._slices.append(last := _Slice(last.start + last.size, group))
-                last.pieces.append((number, slice(first, first + size)))
+                last.pieces.append((number, first, size))
                 last.size += size
         self._shape, self._scratch = flat.y.shape, flat.y.new_empty(1, most * self.worthwhile)
         self._work: Work | None = None
@@ -65,8 +71,13 @@ class Slices:
     def can_cut(gradients: Sequence[Tensor | None]) -> bool:
         return all(one is not None and not one.is_sparse and one.is_contiguous() for one in gradients)
 
-    def cut(self, work: Work, gradients: Sequence[Tensor | None]) -> Iterator[tuple[int, Work, Batch]]:
-        """Each slice's group, its part of the working state, and its batch."""
+    def cut(
+        self, work: Work, gradients: Sequence[Tensor | None], overwritten: bool
+    ) -> Iterator[tuple[int, Work, Batch]]:
+        """Each slice's group, its part of the working state, and its batch.
+
+        Unless the step would leave them `overwritten`, it reads the gradients where they are.
+        """
         if work is not self._work:
             long = {name: one for name, one in work.items() if getattr(one, "shape", None) == self._shape}
             self._work = work
@@ -76,8 +87,8 @@ class Slices:
             ]
         rows = [cast(Tensor, one).view(1, -1) for one in gradients]
         for each, own in zip(self._slices, self._works, strict=True):
-            pieces = [rows[number][:, entries] for number, entries in each.pieces]
-            yield each.group, own, cast(Batch, _Gradient(pieces, self._scratch[:, : each.size]))
+            pieces = [rows[number].narrow(1, first, size) for number, first, size in each.pieces]
+            yield each.group, own, cast(Batch, _Gradient(pieces, self._scratch, overwritten))
 
     def forget(self) -> None:
         """Let go of a round's state, so that the next one can take its memory."""
