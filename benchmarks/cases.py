@@ -200,6 +200,7 @@ CASES = {
     "lstm": _LSTM,
     "gru": network(partial(networks.Recurrent, nn.GRU), _TEXT, lr=1.0),
     "sparse-embedding": network(networks.bag_of_words, _TEXT, lr=0.5),
+    "large-embedding": network(partial(networks.bag_of_words, 1_000_000), _TEXT, lr=0.5),
     "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.03),
     "groupnorm": network(partial(networks.normalized_cnn, partial(nn.GroupNorm, 4)), _IMAGES, lr=0.03),
     "adapters": network(networks.adapted_backbone, _ROWS, lr=0.05),

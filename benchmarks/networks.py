@@ -33,9 +33,9 @@ class Recurrent(nn.Module):
         return self.head(self.recurrence(self.tokens(x))[0].mean(1))
 
 
-def bag_of_words() -> nn.Module:
+def bag_of_words(words: int = 50_000) -> nn.Module:
     """A batch touches under 1% of its table."""
-    return nn.Sequential(nn.EmbeddingBag(50_000, 32, sparse=True), nn.Linear(32, CLASSES))
+    return nn.Sequential(nn.EmbeddingBag(words, 32, sparse=True), nn.Linear(32, CLASSES))
 
 
 def normalized_cnn(normalization: Callable[[int], nn.Module]) -> nn.Module:

@@ -15,7 +15,7 @@ _HOST_FLOATS = (torch.float64, torch.float32)
 NUMPY_TYPES = (*_HOST_FLOATS, torch.int64)
 _FEW_ENTRIES = 2**16
 _FEW_TAKEN = 2**18
-_WORTH_HUGE_PAGES = 2**23
+_WORTH_HUGE_PAGES = 2**22
 """Bytes. Smaller blocks mostly come from memory that the process has used before."""
 _CACHE_LINE = 64
 
@@ -46,13 +46,17 @@ def take_rows(table: Tensor, rows: NDArray[np.int64] | Tensor) -> Tensor:
     return table.index_select(0, index.flatten()).view(index.shape + table.shape[1:])
 
 
-def fresh_like(tensor: Tensor) -> Tensor:
+def fresh(like: Tensor, *shape: int) -> Tensor:
     """Contiguous memory for a result. NumPy asks for huge pages, which are four times as quick to fill."""
-    if tensor.nbytes < _WORTH_HUGE_PAGES or not tensor.is_cpu:
-        return tensor.new_empty(tensor.shape)
-    memory = np.empty(tensor.nbytes + _CACHE_LINE, np.uint8)
-    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: tensor.nbytes]
-    return torch.from_numpy(aligned).view(tensor.dtype).view(tensor.shape)
+    size = math.prod(shape) * like.element_size()
+    if size < _WORTH_HUGE_PAGES or not like.is_cpu:
+        return like.new_empty(shape)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :][:size]).view(like.dtype).view(shape)
+
+
+def fresh_like(tensor: Tensor) -> Tensor:
+    return fresh(tensor, *tensor.shape)
 
 
 def on_host(tensor: Tensor) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 import fedpoint as fp
 from fedpoint.data import trees
 from fedpoint.models.objective import Objective
-from fedpoint.models.plain_step import plain_step
+from fedpoint.models.plain_step import PlainStep
 from fedpoint.models.survey import survey
 
 ROWS, WIDTH = 2**13, 8
@@ -58,7 +58,7 @@ def test_a_step_deposits_the_scaled_gradient(name, add):
     assert bool(survey(objective, iter([[x, y]]), True).table_bytes) == sparse
     parameters = [parameter.detach().clone() for parameter in model.parameters()]
     targets = copy.deepcopy(parameters)
-    loss = plain_step(objective, targets, add, torch.tensor(-0.5), parameters, [], [x, y])
+    loss = PlainStep(objective)(None, targets, add, torch.tensor(-0.5), parameters, [], [x, y])
 
     expected = functional.cross_entropy(model(x), y)
     expected.backward()

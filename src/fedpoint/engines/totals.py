@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import cast, fresh_like, is_small, lowest, on_device
+from fedpoint.arrays import cast, fresh, fresh_like, is_small, lowest, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
+from fedpoint.models.footprint import Support
 from fedpoint.streams import Indices
 
 _SHORT_ROW = 16
@@ -44,11 +45,16 @@ class Totals:
         self.kept: list[tuple[Tensor, Indices, NDArray[np.float64]]] = []
         """Updates, their trials and their weights, for an aggregator that needs them all."""
 
-    def add(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> NDArray[np.bool_] | None:
-        """Count N lanes' replies, whose "update" it may overwrite. Says which were good, unless all were."""
+    def add(
+        self, reply: State, trial: Indices, weights: NDArray[np.float64], support: Support | None = None
+    ) -> NDArray[np.bool_] | None:
+        """Count N lanes' replies, whose "update" it may overwrite. Says which were good, unless all were.
+
+        A single lane's update may be shortened to a `support`.
+        """
         if "update" in reply:
             reply = reply | {"update": self.aggregator.prepare(reply["update"])}
-        alone, good = self.trials == len(trial) == 1, None
+        alone, good = len(trial) == 1, None
         # A lone reply is weighted as it is added, which spares a large model two passes over memory.
         sums = reply if alone else self._sum(reply, trial, weights)
         # A bad value shows in the sums, so that good rounds need no look at each lane.
@@ -67,23 +73,40 @@ class Totals:
             )
             sums = reply if alone else self._sum(reply, trial, weights)
         self.weight += np.bincount(trial, weights, self.trials)
-        self._merge(sums, float(weights[0]) if alone else None)
+        if alone:
+            self._add_lane(reply, int(trial[0]), float(weights[0]), support)
+        else:
+            self._merge(sums)
         if "update" in reply and not self.aggregator.summable:
             self.kept.append((reply["update"].clone(), trial, weights))
         return good
 
-    def _merge(self, sums: State, weight: float | None) -> None:
-        """With a weight, the entries are a client's own: they still need it, and must not be kept."""
+    def _add_lane(self, reply: State, trial: int, weight: float, support: Support | None) -> None:
+        for name, entry in reply.items():
+            if support is not None and name == "update":
+                support.add(self._row(name, entry, trial, support.size), entry, weight)
+            elif name in self.maxima:
+                self._row(name, entry, trial, *entry.shape[1:]).clamp_(min=entry)
+            elif name in self.sums or self.trials > 1:
+                self._row(name, entry, trial, *entry.shape[1:]).add_(entry, alpha=weight)
+            else:
+                self.sums[name] = torch.mul(entry, weight, out=fresh_like(entry))
+
+    def _row(self, name: str, like: Tensor, trial: int, *shape: int) -> Tensor:
+        if name not in self.sums:
+            start = lowest(like.dtype) if name in self.maxima else 0
+            self.sums[name] = fresh(like, self.trials, *shape).fill_(start)
+        return self.sums[name] if self.trials == 1 else self.sums[name][trial : trial + 1]
+
+    def _merge(self, sums: State) -> None:
         for name, total in sums.items():
-            if name in self.maxima:
-                self.sums[name] = torch.maximum(self.sums.get(name, total), total)
-            elif name not in self.sums:
-                self.sums[name] = total if weight is None else torch.mul(total, weight, out=fresh_like(total))
-            elif weight is None:
+            if name not in self.sums:
+                self.sums[name] = total
+            elif name in self.maxima:
+                self.sums[name] = torch.maximum(self.sums[name], total)
+            else:
                 self.sums[name] += total
                 self._spare[name] = total
-            else:
-                self.sums[name].add_(total, alpha=weight)
 
     def _sum(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> State:
         device = next(iter(reply.values())).device

@@ -146,7 +146,15 @@ class LocalMethod(GradientMethod):
                 take_step = self.first_lanes(lanes).stepper()
                 rate = rate[:lanes] if isinstance(rate, Tensor) else rate
             take_step(active, batch, number, rate)
-        return self.finish(work, state, clients.steps(sampling))
+        if self._reworks_the_update:
+            return self.finish(work, state, clients.steps(sampling))
+        reply = self._finish_parts(work, state, clients.steps(sampling))
+        return reply | {"update": clients.change(work["y"], work["x"])}
+
+    @property
+    def _reworks_the_update(self) -> bool:
+        """Whether a subclass gets to see it."""
+        return type(self).reply is not LocalMethod.reply or type(self).finish is not LocalMethod.finish
 
     def begin(self, message: State, state: State, y: Tensor) -> Work:
         """A round's working state, for the local model `y`."""
@@ -174,11 +182,14 @@ class LocalMethod(GradientMethod):
 
     def finish(self, work: Work, state: State, steps: Tensor) -> State:
         """The reply after each lane's `[N]` steps. It updates `state`, and turns "y" into the update."""
+        return self._finish_parts(work, state, steps) | {"update": work["y"].sub_(work["x"])}
+
+    def _finish_parts(self, work: Work, state: State, steps: Tensor) -> State:
         reply: State = {}
         for part in self.all_parts():
             reply |= part.finish(work, steps[:, None])
         state.update({name: work[name] for name in state})
-        return reply | {"update": work["y"].sub_(work["x"])}
+        return reply
 
     def update(self, exchange: str, server: State, summary: Summary) -> State:
         changed: State = {}

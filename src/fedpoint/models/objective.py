@@ -126,8 +126,14 @@ class Objective:
             else nullcontext()
         )
 
-    def sparse_lookups(self) -> AbstractContextManager[None]:
-        return _flipped(self.large_tables, "sparse", True) if self.large_tables else nullcontext()
+    def table_numbers(self) -> list[int]:
+        """The places of the large tables among the trainable parameters."""
+        owners = {id(table._parameters) for table in self.large_tables}
+        return [
+            number
+            for number, slots in enumerate(self._parameter_slots)
+            if any(id(owner) in owners and key == "weight" for owner, key in slots)
+        ]
 
     def batch(self, leaves: Sequence[Tensor]) -> Any:
         return trees.rebuild(self.structure, iter(leaves))
@@ -214,20 +220,16 @@ class Objective:
             self._train()
 
 
-def switched_off(parts: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """Put parts that are in training mode into eval mode for a while."""
-    return _flipped(parts, "training", False)
-
-
 @contextmanager
-def _flipped(parts: Sequence[nn.Module], flag: str, value: bool) -> Iterator[None]:
+def switched_off(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Put parts that are in training mode into eval mode for a while."""
     for part in parts:
-        vars(part)[flag] = value
+        vars(part)["training"] = False
     try:
         yield
     finally:
         for part in parts:
-            vars(part)[flag] = not value
+            vars(part)["training"] = True
 
 
 def _find_slots(parts: Sequence[nn.Module], tensors: dict[str, Tensor]) -> dict[str, Slots]:

@@ -1,35 +1,68 @@
 """One lane's step on a CPU, with no more work than a hand-written loop does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedpoint.models import derivatives
+from fedpoint.models.footprint import Footprint
 from fedpoint.models.objective import Objective
 
 
-def plain_step(
-    objective: Objective,
-    targets: Sequence[Tensor],
-    add: bool,
-    seed: Tensor,
-    parameters: Sequence[Tensor],
-    buffers: Sequence[Tensor],
-    leaves: Sequence[Tensor],
-) -> Tensor:
-    """Give the loss, and add `seed` times each gradient to its target or overwrite the target with that."""
-    inputs = [parameter.detach().requires_grad_() for parameter in parameters]
-    with torch.enable_grad(), objective.sparse_lookups():
-        loss = objective(inputs, buffers, leaves)
-        gradients = derivatives.unscaled_gradients(objective, loss, inputs)
-    scale = seed.item()
-    for target, gradient in zip(targets, gradients, strict=True):
-        if gradient is None:
-            if not add:
-                target.zero_()
-        elif add or gradient.is_sparse:
-            (target if add else target.zero_()).add_(gradient, alpha=scale)
+class _SparseLookups:
+    """A switch for the `forward` of large tables. Only a plain step can take their sparse gradients."""
+
+    on = False
+
+    def forward(self, table: Any, forward: Callable[..., Tensor], *inputs: Any, **options: Any) -> Tensor:
+        # Whatever has computed a table might refuse such a gradient too.
+        vars(table)["sparse"] = self.on and table.weight.is_leaf
+        try:
+            return forward(*inputs, **options)
+        finally:
+            vars(table)["sparse"] = False
+
+
+class PlainStep:
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self._lookups = objective, _SparseLookups()
+        for table in objective.large_tables:
+            vars(table)["forward"] = partial(self._lookups.forward, table, table.forward)
+
+    def __call__(
+        self,
+        footprint: Footprint | None,
+        targets: Sequence[Tensor],
+        add: bool,
+        seed: Tensor,
+        parameters: Sequence[Tensor],
+        buffers: Sequence[Tensor],
+        leaves: Sequence[Tensor],
+    ) -> Tensor:
+        """Give the loss, and add `seed` times each gradient to its target or overwrite the target with it."""
+        if footprint is None:
+            inputs = [parameter.detach().requires_grad_() for parameter in parameters]
         else:
-            torch.mul(gradient, scale, out=target)
-    return loss.detach()
+            inputs = footprint.inputs(parameters)
+        self._lookups.on = True
+        try:
+            with torch.enable_grad():
+                loss = self.objective(inputs, buffers, leaves)
+                gradients = derivatives.unscaled_gradients(self.objective, loss, inputs)
+        finally:
+            self._lookups.on = False
+        scale, noted = seed.item(), footprint is not None and add and footprint.note(gradients)
+        for target, gradient in zip(targets, gradients, strict=True):
+            if gradient is None:
+                if not add:
+                    target.zero_()
+            elif add or gradient.is_sparse:
+                (target if add else target.zero_()).add_(gradient, alpha=scale)
+            else:
+                torch.mul(gradient, scale, out=target)
+        if footprint is not None and noted:
+            footprint.vouch()
+        return loss.detach()

@@ -12,8 +12,9 @@ from fedpoint.arrays import on_device
 from fedpoint.data.batches import Sampling
 from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.simulator.execution import Plan
+from fedpoint.engines.simulator.feeding import Rows
 from fedpoint.engines.simulator.lanes import Lanes
-from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Rows, Worker
+from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Worker
 from fedpoint.methods.numbers import Number, add_scaled
 from fedpoint.methods.protocol import Batch, Method, State
 from fedpoint.models.block import Block

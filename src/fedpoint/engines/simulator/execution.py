@@ -61,6 +61,8 @@ class Plan:
     compile_from: int = NEVER
     cuda_graphs: bool = False
     compile_note: str = ""
+    sparse: bool = False
+    """Whether all steps are plain ones on large tables, of which they touch few rows."""
 
     @property
     def mode(self) -> str:
@@ -116,7 +118,9 @@ def choose_plan(
 
     # Sequential lanes are computed one at a time, and share only the bookkeeping and the update rule.
     row_bytes = survey.row_bytes * (3 if on_gpu else 1) if stacked else 0
-    most = 1 if not uniform else chunk or (_MOST_STACKED_LANES if stacked else _MOST_SEQUENTIAL_LANES)
+    sparse = not (stacked or on_gpu) and survey.table_bytes > max(activations, _CACHE_BYTES / 4)
+    usual = _MOST_STACKED_LANES if stacked else 1 if sparse else _MOST_SEQUENTIAL_LANES
+    most = chunk or usual if uniform else 1
     calls = sizes.steps * (
         math.ceil(sizes.lanes * (lane_bytes + activations) / budget) if stacked else sizes.lanes
     )
@@ -127,7 +131,7 @@ def choose_plan(
     trace_from = int(wait * max(1, survey.operations / _OPERATIONS_OF_A_SHORT_TRACE) / seconds)
     # A chunk that fits a CPU's cache gains nothing from fused kernels.
     compile_from = NEVER if stacked and not on_gpu else int(_SECONDS_BEFORE_COMPILING / seconds)
-    if not (stacked or on_gpu) and survey.table_bytes > max(activations, _CACHE_BYTES / 4):
+    if sparse:
         trace_from = compile_from = NEVER  # A trace would fill in each table's whole gradient.
     if compile:
         trace_from = compile_from = 0
@@ -148,6 +152,7 @@ def choose_plan(
         compile_from=compile_from,
         cuda_graphs=on_gpu and compile is not False and not survey.python_state and uniform,
         compile_note=f"not compiled, since {obstacle}" if compile and not traceable else "",
+        sparse=sparse and trace_from == NEVER,
     )
 
 

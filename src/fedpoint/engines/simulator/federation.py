@@ -14,8 +14,9 @@ from fedpoint.conditions.participation import Arrivals, Buffered, Participation
 from fedpoint.data.clients import ClientData, client_weights
 from fedpoint.engines.links import Bytes, Links, lag_of, payload_bytes, server_step
 from fedpoint.engines.simulator.lanes import Lanes, LaneStore
-from fedpoint.engines.simulator.worker import Worker
+from fedpoint.engines.simulator.worker import Chunk, Worker
 from fedpoint.engines.totals import Totals
+from fedpoint.methods.aggregators import Mean
 from fedpoint.methods.protocol import Exchange, Method, State, Summary, choose
 from fedpoint.models.layout import buffer_change
 from fedpoint.streams import Indices
@@ -68,6 +69,8 @@ class Federation:
         self.inbox = LaneStore(held, self.population, "the last model received")
         self._counted: tuple[Lanes | None, NDArray[np.float64]] = None, np.zeros(0)
         self._weigh(worker.data.sizes)
+        if links == Links(links.seed) and not self.asynchronous and type(method.aggregator) is Mean:
+            worker.allow_short_updates()
 
     def _weigh(self, sizes: Indices) -> None:
         self.sizes, self.weights = sizes, client_weights(sizes, self.weighting)
@@ -184,8 +187,9 @@ class Federation:
         self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
     ) -> Totals:
         totals = Totals(self.trials, self.method.aggregator, (*exchange.maxima, "counters"))
-        for chunk, reply, state in self._replies(exchange, message, lanes, round, outcome):
-            good = totals.add(reply, chunk.trial, chunk.weights)
+        for clients, reply, state in self._replies(exchange, message, lanes, round, outcome):
+            chunk = clients.lanes
+            good = totals.add(reply, chunk.trial, chunk.weights, clients.support)
             self.client_state.write(chunk, state, good)
             if good is not None:
                 outcome.drops.update(
@@ -195,7 +199,7 @@ class Federation:
 
     def _replies(
         self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
-    ) -> Iterator[tuple[Lanes, State, State]]:
+    ) -> Iterator[tuple[Chunk, State, State]]:
         """Each chunk of lanes, its reply as the server gets it, and its new state."""
         current = {name: entry for name, entry in message.items() if name not in self.inbox.tensors}
         for chunk in self.worker.chunks(lanes):
@@ -209,12 +213,14 @@ class Federation:
                 reply["update"], sent = self.links.upload(
                     reply["update"], state, chunk.stream, round, chunk.client
                 )
+                if clients.support is not None:  # A real client sends all of it.
+                    sent = clients.support.size * reply["update"].element_size()
                 size = size + sent + self.worker.buffer_bytes
                 reply |= clients.buffers()
                 self._relate_to_server(reply, received, chunk)
             outcome.bytes_up += self._bytes(chunk, size)
             reply["loss"] = clients.mean_loss()
-            yield chunk, reply, state
+            yield clients, reply, state
 
     def _relate_to_server(self, reply: State, received: State, lanes: Lanes) -> None:
         """Allow for a client having started from another model than the server has now."""

@@ -39,6 +39,8 @@ class Lanes(NamedTuple):
         return {
             name: entry.expand(self.width, *entry.shape[1:])
             if entry.shape[0] == 1
+            else entry.narrow(0, self.trial[0], 1)
+            if self.width == 1
             else take_rows(entry, self.trial)
             for name, entry in by_trial.items()
         }

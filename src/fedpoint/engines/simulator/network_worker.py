@@ -11,13 +11,15 @@ from torch import Tensor
 from fedpoint.data.clients import ClientData, Pool
 from fedpoint.engines.randomness import replayed_draws
 from fedpoint.engines.simulator.execution import Plan
+from fedpoint.engines.simulator.feeding import Rows
 from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.engines.simulator.stepping import Span, Stepper
-from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Rows, Worker
+from fedpoint.engines.simulator.worker import Chunk, ChunkBatch, Worker
 from fedpoint.methods.numbers import Number
 from fedpoint.methods.protocol import Batch, Method, State
 from fedpoint.models import derivatives
 from fedpoint.models.cpu_products import quicken_dense_layers
+from fedpoint.models.footprint import Footprint
 from fedpoint.models.objective import Objective
 from fedpoint.models.survey import Survey
 
@@ -41,6 +43,10 @@ class NetworkWorker(Worker):
     def compilation(self) -> str:
         return self.stepper.describe()
 
+    def allow_short_updates(self) -> None:
+        if self.plan.sparse and (tables := self.objective.table_numbers()):
+            self.stepper.footprint = Footprint(self.objective.layout, tables)
+
     def clients(self, lanes: Lanes, round: int, message: State) -> Chunk:
         self.stepper.begin(lanes.width, round)
         start = [
@@ -55,7 +61,15 @@ class NetworkChunk(Chunk):
     worker: NetworkWorker
 
     def workspace(self, x: Tensor) -> Tensor:
-        return self.worker.stepper.space.models[: x.shape[0]].copy_(x)
+        stepper = self.worker.stepper
+        y = stepper.space.models[: x.shape[0]]
+        return y.copy_(x) if stepper.footprint is None else stepper.footprint.start(y, x)
+
+    def change(self, y: Tensor, x: Tensor) -> Tensor:
+        if (footprint := self.worker.stepper.footprint) is None:
+            return super().change(y, x)
+        update, self.support = footprint.change(y, x)
+        return update
 
     def buffers(self) -> State:
         width = self.lanes.width

@@ -15,8 +15,9 @@ from fedpoint.engines.simulator.workspace import Which, Workspace, as_index
 from fedpoint.methods.numbers import Number
 from fedpoint.models import derivatives
 from fedpoint.models.first_call import first_line
+from fedpoint.models.footprint import Footprint
 from fedpoint.models.objective import Objective
-from fedpoint.models.plain_step import plain_step
+from fedpoint.models.plain_step import PlainStep
 from fedpoint.models.survey import Survey
 from fedpoint.models.tracing import Piece, TracedGradient, deposit
 
@@ -40,6 +41,8 @@ class Stepper:
         self.stacked = derivatives.stacked(objective)
         self.space = Workspace(objective, 0)
         self.graphs = CudaGraphs(objective.device) if plan.cuda_graphs else None
+        self._plain_step = PlainStep(objective)
+        self.footprint: Footprint | None = None
         self._traces: dict[Any, TracedGradient | None] = {}
         self._tracing = self._compiling = False
         self._notes = {plan.compile_note} - {""}
@@ -98,10 +101,9 @@ class Stepper:
         if self.plan.stacked and (span.last - span.first > 1 or span.row_weights is not None):
             yield (span.first, span.last), span.batch
         else:
-            for lane, leaves in enumerate(
-                zip(*(leaf.unbind() for leaf in span.leaves), strict=True), span.first
-            ):
-                yield lane, [[leaf.detach() for leaf in leaves]]  # A model may write to its input.
+            for lane in range(span.last - span.first):
+                # Detached, since a model may write to its input.
+                yield span.first + lane, [[leaf.select(0, lane).detach() for leaf in span.leaves]]
 
     def run(self, span: Span, y: Tensor, rate: Number | None) -> Tensor:
         """The span's losses. Its gradients go to the workspace or, given a rate, descend `y` in place."""
@@ -140,7 +142,9 @@ class Stepper:
                 program, kernels = self._program(which, arguments, y is None)
                 targets = parameters if descend else space.views("gradients", which)
                 if program is None:
-                    loss = plain_step(self.objective, targets, descend, *arguments)
+                    loss = self._plain_step(
+                        self.footprint if y is None else None, targets, descend, *arguments
+                    )
                 else:
                     loss, *pieces = program(*arguments)
                     deposit(targets, pieces, descend, kernels, space.spare if self.plan.stacked else None)

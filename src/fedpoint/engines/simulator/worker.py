@@ -2,26 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.arrays import on_device, take_rows
-from fedpoint.data.batches import Sampling, plan_batches
-from fedpoint.data.clients import ClientData, Pool
+from fedpoint.arrays import on_device
+from fedpoint.data.batches import BatchPlan, Sampling, plan_batches
+from fedpoint.data.clients import ClientData
 from fedpoint.engines.simulator.execution import Plan, even_width
+from fedpoint.engines.simulator.feeding import Queue, Rows, feed
 from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.methods.protocol import Batch, Method, State
-from fedpoint.streams import Indices, Keys
+from fedpoint.models.footprint import Support
+from fedpoint.streams import Keys
 
 _MOST_PLANNED_ROWS = 2**22
 _PADDING_WORTH_A_CHUNK = 2**14
-_WIDEST_TABLE = 256
-_BYTES_TAKEN_TOGETHER = 2**18
+_LONGEST_QUEUE = 64
+
+
+class Place(NamedTuple):
+    """One lane of a queue."""
+
+    queue: Queue
+    number: int
+    lanes: Lanes
 
 
 class Worker(ABC):
@@ -35,10 +43,14 @@ class Worker(ABC):
     def __init__(self, data: ClientData, method: Method, plan: Plan, seed: int, dtype: torch.dtype) -> None:
         self.data, self.method, self.plan, self.seed = data, method, plan, seed
         self.device, self.dtype = data.target.device, dtype
-        self._known_limits: dict[int, tuple[int, int]] = {}
+        self._known_limits: dict[int, tuple[int, int, int]] = {}
+        self._queued: Place | None = None
 
     def use(self, data: ClientData) -> None:
         self.data = data
+
+    def allow_short_updates(self) -> None:  # noqa: B027
+        """Nothing but a weighted sum reads the updates, so a chunk may shorten its own to a `support`."""
 
     @property
     @abstractmethod
@@ -49,57 +61,52 @@ class Worker(ABC):
     def clients(self, lanes: Lanes, round: int, message: State) -> "Chunk":
         """A chunk of lanes, which start from the buffers in `message`."""
 
-    def _limits(self, size: int) -> tuple[int, int]:
-        """The largest batch and the most lanes of a chunk whose first client has this many rows."""
+    def _limits(self, size: int) -> tuple[int, int, int]:
+        """For clients of up to this many rows: the largest batch, and the most lanes to run and to plan."""
         if size not in self._known_limits:
             batch = self.method.largest_batch(size)
-            planned = batch * self.method.typical_steps(size)
-            self._known_limits[size] = (
-                batch,
-                min(self.plan.lanes(batch), max(1, _MOST_PLANNED_ROWS // planned)),
-            )
+            plannable = max(1, _MOST_PLANNED_ROWS // (batch * self.method.typical_steps(size)))
+            self._known_limits[size] = batch, min(self.plan.lanes(batch), plannable), plannable
         return self._known_limits[size]
 
     def chunks(self, lanes: Lanes) -> Iterator[Lanes]:
         first = 0
         while first < lanes.width:
-            batch, most = self._limits(int(lanes.sizes[first]))
-            width = even_width(lanes.width - first, most)
-            if 2 * lanes.sizes[first + width - 1] <= batch:
-                alike = int(np.count_nonzero(2 * lanes.sizes[first : first + width] > batch))
-                width = alike if (width - alike) * batch > _PADDING_WORTH_A_CHUNK else width
-            yield lanes if width == lanes.width else lanes.select(slice(first, first + width))
+            batch, most, plannable = self._limits(int(lanes.sizes[first]))
+            if most == 1 and not self.plan.stacked:
+                queue = Queue(lanes.select(slice(first, first + min(plannable, _LONGEST_QUEUE))))
+                for place in range(width := queue.lanes.width):
+                    self._queued = Place(queue, place, queue.lanes.select(slice(place, place + 1)))
+                    yield self._queued.lanes
+            else:
+                width = even_width(lanes.width - first, most)
+                if 2 * lanes.sizes[first + width - 1] <= batch:
+                    alike = int(np.count_nonzero(2 * lanes.sizes[first : first + width] > batch))
+                    width = alike if (width - alike) * batch > _PADDING_WORTH_A_CHUNK else width
+                yield lanes if width == lanes.width else lanes.select(slice(first, first + width))
             first += width
 
+    def keys(self, purpose: str, lanes: Lanes, round: int, count: int | None = None) -> Keys:
+        """The random streams of the lanes, or of the first few."""
+        return streams.keys(
+            self.seed, purpose, lanes.stream[:count], round, lanes.client[:count] + self.first_client
+        )
 
-@dataclass(slots=True)
-class Rows:
-    """One local step's rows for the first `len(counts)` lanes of a chunk."""
+    def feed(self, sampling: Sampling, lanes: Lanes, round: int) -> Iterator[Rows]:
+        def plan(lanes: Lanes) -> BatchPlan:
+            keys = self.keys(sampling.purpose, lanes, round)
+            return plan_batches(sampling, keys, lanes.sizes, self.data.offsets[lanes.client])
 
-    leaves: list[Tensor]
-    counts: Indices
-    """Each lane's real rows; the rest are padding."""
-    padded: bool
-
-    def weights(self, dtype: torch.dtype) -> Tensor:
-        """Row weights that give each lane the mean over its real rows."""
-        width, device = self.leaves[0].shape[1], self.leaves[0].device
-        if width > _WIDEST_TABLE:
-            return _row_weights(self.counts, width, dtype, device)
-        return take_rows(_row_weights_by_count(width, dtype, device), self.counts)
-
-
-def _row_weights(counts: Indices, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return on_device((np.arange(width) < counts[:, None]) / counts[:, None].clip(min=1), device).to(dtype)
-
-
-@lru_cache(maxsize=32)
-def _row_weights_by_count(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _row_weights(np.arange(width + 1), width, dtype, device)
+        if self._queued is not None and self._queued.lanes is lanes:
+            return self._queued.queue.feed(self.data, self._queued.number, sampling, plan)
+        return feed(self.data, plan(lanes), self.free_padding)
 
 
 class Chunk(ABC):
     """The `Clients` that a method sees, with what the engine wants back: buffers and the losses met."""
+
+    support: Support | None = None
+    """Where the entries of the reply's "update" belong, if it is shortened."""
 
     def __init__(self, worker: Worker, lanes: Lanes, round: int) -> None:
         self.worker, self.lanes, self.round = worker, lanes, round
@@ -108,26 +115,18 @@ class Chunk(ABC):
     def workspace(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
+    def change(self, y: Tensor, x: Tensor) -> Tensor:
+        return y.sub_(x)
+
     def buffers(self) -> State:
         return {}
 
     def steps(self, sampling: Sampling) -> Tensor:
         return on_device(sampling.steps_for(self.lanes.sizes), self.worker.device).to(self.worker.dtype)
 
-    def keys(self, purpose: str, lanes: int) -> Keys:
-        client = self.lanes.client[:lanes] + self.worker.first_client
-        return streams.keys(self.worker.seed, purpose, self.lanes.stream[:lanes], self.round, client)
-
     def batches(self, sampling: Sampling) -> Iterator[Batch]:
-        lanes, data = self.lanes, self.worker.data
-        keys = self.keys(sampling.purpose, lanes.width)
-        rows, counts = plan_batches(sampling, keys, lanes.sizes, data.offsets[lanes.client])
-        active, widths, full = (counts > 0).sum(1), counts.max(1), rows.shape[1]
-        widths[active * (full - widths) <= self.worker.free_padding] = full
-        padded = (counts.sum(1) < active * widths).tolist()
-        for step, leaves in enumerate(_take(data, data.index(rows), active.tolist(), widths.tolist())):
-            taken = Rows(leaves, counts[step, : active[step]], padded[step])
-            yield self.batch(taken, f"{sampling.purpose}/{step}")
+        for step, rows in enumerate(self.worker.feed(sampling, self.lanes, self.round)):
+            yield self.batch(rows, f"{sampling.purpose}/{step}")
 
     @abstractmethod
     def batch(self, rows: Rows, name: str) -> Batch:
@@ -149,28 +148,6 @@ class Chunk(ABC):
         return sums.div_(on_device(np.bincount(lane), device))
 
 
-def _take(data: ClientData, index: Tensor, active: list[int], widths: list[int]) -> Iterator[list[Tensor]]:
-    """Each step's leaves. Small steps are taken from memory together, since the calls are all their cost."""
-    most = 0
-    if isinstance(data, Pool) and data.target.device.type == "cpu":
-        row_bytes = sum(leaf.nbytes for leaf in data.leaves) // len(data.leaves[0])
-        most = _BYTES_TAKEN_TOGETHER // max(1, row_bytes * index.shape[1])
-    step = line = 0
-    while step < len(active):
-        end, lines = step + 1, active[step]
-        while end < len(active) and widths[end] == widths[step] and lines + active[end] <= most:
-            end, lines = end + 1, lines + active[end]
-        own = index[line : line + lines]
-        leaves = data.take(own if widths[step] == index.shape[1] else own[:, : widths[step]])
-        if end == step + 1:
-            yield leaves
-        else:  # Ordinary views could not take a model's writes to its input.
-            yield from map(
-                list, zip(*(leaf.unsafe_split_with_sizes(active[step:end]) for leaf in leaves), strict=True)
-            )
-        step, line = end, line + lines
-
-
 class ChunkBatch:
     """What the batches of all workers share."""
 
@@ -178,4 +155,5 @@ class ChunkBatch:
         self.chunk, self.lanes, self.name = chunk, lanes, name
 
     def keys(self, purpose: str) -> Keys:
-        return self.chunk.keys(f"{purpose}/{self.name}", self.lanes)
+        chunk = self.chunk
+        return chunk.worker.keys(f"{purpose}/{self.name}", chunk.lanes, chunk.round, self.lanes)

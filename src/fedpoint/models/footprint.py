@@ -1,0 +1,139 @@
+"""The rows of large embedding tables that a client has changed, so that the others cost it nothing."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedpoint.models.layout import Layout
+
+_NOT_WORTH_SORTING = 2**11
+
+
+class Stretch(NamedTuple):
+    """A range of a flat vector, as a table of `width` columns, and which of its rows count."""
+
+    start: int
+    end: int
+    width: int
+    rows: NDArray[np.int64] = np.zeros(1, np.int64)
+
+    def table(self, vector: NDArray[Any]) -> NDArray[Any]:
+        return vector[self.start : self.end].reshape(-1, self.width)
+
+
+class Support(NamedTuple):
+    """Where the entries of a shortened vector belong in one of `size` entries that is zero elsewhere."""
+
+    size: int
+    stretches: list[Stretch]
+
+    @np.errstate(over="ignore")
+    def add(self, target: Tensor, shortened: Tensor, weight: float) -> None:
+        vector, values, first = target.numpy().reshape(-1), shortened.numpy().reshape(-1) * weight, 0
+        for stretch in self.stretches:
+            table, last = stretch.table(vector), first + len(stretch.rows) * stretch.width
+            table[stretch.rows] = table.take(stretch.rows, 0) + values[first:last].reshape(-1, stretch.width)
+            first = last
+
+
+class _Table(nn.Parameter):
+    """It tells when a model asks for its `.data`, through which a write would leave no other sign."""
+
+    footprint: "Footprint"
+
+    @property
+    def data(self) -> Tensor:
+        self.footprint.trusted = False
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.footprint.trusted = False
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+def _joined(pieces: list[Tensor]) -> NDArray[np.int64]:
+    """A repeated row is read and written twice with the same values, which does no harm."""
+    rows = torch.cat(pieces, 1).numpy()[0]
+    if len(rows) <= _NOT_WORTH_SORTING:
+        return rows
+    rows.sort()  # Several times faster than the hashing of `unique`.
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
+
+
+class Footprint:
+    """Follows one lane's model `y`. After any write but a plain step's, the whole of it counts as changed."""
+
+    def __init__(self, layout: Layout, tables: Sequence[int]) -> None:
+        self._size, self.trusted = layout.size, True
+        ends = list(pairwise(accumulate(layout.sizes, initial=0)))
+        self._tables = {table: Stretch(*ends[table], layout.shapes[table][1]) for table in sorted(tables)}
+        edges = [0, *(edge for table in self._tables.values() for edge in table[:2]), layout.size]
+        gaps = zip(edges[::2], edges[1::2], strict=True)
+        self._others = [Stretch(start, end, end - start) for start, end in gaps if start < end]
+        self._y = self._x = torch.empty(0)
+        self._versions: tuple[int, int] | None = None
+        """Those of `y` and `x`, while they differ only in the other parameters and in the noted rows."""
+        self._rows: dict[int, list[Tensor]] = {}
+        self._moved = False
+
+    @property
+    def _known(self) -> bool:
+        return self.trusted and self._versions == (self._y._version, self._x._version)
+
+    def _follows(self, y: Tensor, x: Tensor) -> bool:
+        same = y.data_ptr() == self._y.data_ptr() and x.data_ptr() == self._x.data_ptr()
+        return same and y.shape[0] == self._y.shape[0] == 1 and self._known
+
+    def vouch(self) -> None:
+        """Say that the latest writes to `y` were the noted ones."""
+        self._versions = self._y._version, self._x._version
+
+    def start(self, y: Tensor, x: Tensor) -> Tensor:
+        """`y`, made equal to `x`."""
+        if self._moved or not self._follows(y, x):
+            y.copy_(x)
+        self._y, self._x, self._rows, self._moved = y, x, {}, False
+        self.vouch()
+        return y
+
+    def inputs(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """The parameters as the leaves of a step."""
+        return [
+            self._watched(parameter) if number in self._tables else parameter.detach().requires_grad_()
+            for number, parameter in enumerate(parameters)
+        ]
+
+    def _watched(self, parameter: Tensor) -> Tensor:
+        table = _Table(parameter)
+        table.footprint = self
+        return table
+
+    def note(self, gradients: Sequence[Tensor | None]) -> bool:
+        """Note the rows that a step along these gradients will change. Says whether all is still known."""
+        self._moved = True
+        for table in self._tables:
+            if (gradient := gradients[table]) is not None:
+                if not gradient.is_sparse:
+                    return False
+                self._rows.setdefault(table, []).append(gradient._indices())
+        return self._known
+
+    @np.errstate(all="ignore")
+    def change(self, y: Tensor, x: Tensor) -> tuple[Tensor, Support | None]:
+        """`y - x`, shortened to its support if that is known. It overwrites `y`."""
+        if not (self._rows and self._follows(y, x)):
+            return y.sub_(x), None
+        tables = [self._tables[table]._replace(rows=_joined(rows)) for table, rows in self._rows.items()]
+        own, given, pieces = y.numpy()[0], x.numpy()[0], []
+        for stretch in (stretches := self._others + tables):
+            table, start = stretch.table(own), stretch.table(given).take(stretch.rows, 0)
+            pieces.append((table.take(stretch.rows, 0) - start).reshape(1, -1))
+            table[stretch.rows] = start
+        self._rows, self._moved = {}, False
+        return torch.from_numpy(np.concatenate(pieces, 1)), Support(self._size, stretches)
