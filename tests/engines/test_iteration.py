@@ -119,7 +119,7 @@ def test_the_tracking_example_stays_within_its_guarantee():
     assert names["bound"].rms.iloc[-1] < 3 * names["observed"].iloc[-1]
 
 
-@pytest.mark.parametrize("shape, trials", [((3,), 1), ((3, 5000), 2), ((3, 30_000), 2)])
+@pytest.mark.parametrize("shape, trials", [((3,), 1), ((3, 5000), 2), ((3, 30_000), 2), ((2, 30_000), 9)])
 def test_every_step_is_measured_however_many_are_gathered(shape, trials):
     steps = 700 if trials == 1 else 4
     result = fp.iterate(lambda x: x * 0.99, np.ones(shape), steps=steps, trials=trials, fixed_point=0)

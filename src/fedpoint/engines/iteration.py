@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _ENTRIES_AT_ONCE = 2**16
 _STEPS_AT_ONCE = 256
+_ENTRIES_IN_A_PART = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +102,7 @@ def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
     current, target = operator_at(0), None if fixed_point_at is None else fixed_point_at(0)
     for step in range(steps + 1):
         image = current.batched(x)
-        lengths.note(x, image)
-        if target is not None:
-            lengths.note(x, target)
+        lengths.note(x, (image,) if target is None else (image, target))
         if step == steps:
             break
         if everyone and noise is None:
@@ -122,25 +121,40 @@ def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
 
 
 class _Lengths:
-    """Each trial's length of `count` differences. Small ones are gathered, and measured in one call."""
+    """Each trial's length of `count` differences, measured in batches that fit the cache."""
 
     def __init__(self, x: Tensor, count: int) -> None:
         self.values = x.new_empty(count, len(x), dtype=torch.promote_types(x.dtype, torch.float32))
-        self._gathered = x.new_empty(min(count, _span(x)) if _span(x) > 1 else 0, *x.shape)
+        trials = min(len(x), max(1, _ENTRIES_IN_A_PART * torch.get_num_threads() // x[0].numel()))
+        self._gathered = x.new_empty(min(count, _span(x)), trials if x.is_cpu else len(x), *x.shape[1:])
         self._slots, self._noted = self._gathered.unbind(), 0
 
-    def note(self, x: Tensor, y: Tensor) -> None:
-        self._noted += 1
-        if not self._slots:
-            return self._measure((x - y)[None])
-        slot = (self._noted - 1) % len(self._slots)
-        torch.sub(x, y, out=self._slots[slot])
-        if slot + 1 == len(self._slots) or self._noted == self.values.shape[0]:
-            self._measure(self._gathered[: slot + 1])
+    def note(self, x: Tensor, others: Sequence[Tensor]) -> None:
+        if self._gathered.shape[1] < x.shape[0]:
+            return self._measure_in_parts(x, others)
+        for other in others:
+            slot, self._noted = self._noted % len(self._slots), self._noted + 1
+            torch.sub(x, other, out=self._slots[slot])
+            if slot + 1 == len(self._slots) or self._noted == self.values.shape[0]:
+                _norms(
+                    self._gathered[: slot + 1].flatten(2), self.values[self._noted - slot - 1 : self._noted]
+                )
 
-    def _measure(self, latest: Tensor) -> None:
-        out = self.values[self._noted - len(latest) : self._noted]
-        torch.linalg.vector_norm(latest.flatten(2), dim=2, dtype=out.dtype, out=out)
+    def _measure_in_parts(self, x: Tensor, others: Sequence[Tensor]) -> None:
+        width, room = self._gathered.shape[1], self._slots[0]
+        rows = self.values[self._noted : self._noted + len(others)]
+        self._noted += len(others)
+        pairs = [
+            (one.expand_as(x).split(width), row.split(width)) for one, row in zip(others, rows, strict=True)
+        ]
+        for number, part in enumerate(x.split(width)):
+            room = room if part.shape == room.shape else room[: part.shape[0]]
+            for parts, lengths in pairs:
+                _norms(torch.sub(part, parts[number], out=room).flatten(1), lengths[number])
+
+
+def _norms(rows: Tensor, out: Tensor) -> None:
+    torch.linalg.vector_norm(rows, dim=-1, dtype=out.dtype, out=out)
 
 
 def _span(x: Tensor) -> int:
