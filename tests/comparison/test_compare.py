@@ -33,13 +33,8 @@ def digits():
 @pytest.fixture
 def runs(monkeypatch):
     """The options of every run that takes rounds."""
-    seen = []
-
-    def spy(*arguments, **options):
-        seen.extend([options] * (options["rounds"] > 0))
-        return fp.simulate(*arguments, **options)
-
-    monkeypatch.setattr(running, "simulate", spy)
+    seen, records = [], fp.Simulation._records
+    monkeypatch.setattr(fp.Simulation, "_records", lambda run: seen.append(vars(run)) or records(run))
     return seen
 
 
@@ -131,6 +126,51 @@ def test_matches_separate_runs_on_the_same_starts_cohorts_and_batches(digits):
         comparison.table(90)
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")
+@pytest.mark.parametrize(
+    "grid, options",
+    [
+        ({"local_steps": [1, 3, 2]}, {"eval_every": 2, "trials": 2, "uplink": fp.TopK(0.5)}),
+        (
+            {"lr": [1e-3, 0.1, 1e30]},
+            {"mode": "sequential", "compile": False, "participation": fp.Buffered(2)},
+        ),
+        ({"local_steps": [2, 3]}, {"noise": fp.Gaussian(lambda round: 1e38 * (round == 3)), "trials": 2}),
+    ],
+)
+def test_a_setting_that_ran_alone_is_not_trained_again(digits, runs, monkeypatch, grid, options):
+    (clients, validation, test), method = digits, fp.FedAvg(local_steps=2, momentum=0.5)
+    model = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.BatchNorm2d(1), fp.MLP(64, 10, 8))
+    metrics = {"full": fp.TrainingLoss(), "top": lambda output, target: output.max()}
+    options = options | {"rounds": 5, "test": test, "metrics": metrics}
+    comparison = fp.compare(model, clients, [method], grid=grid, validation=validation, **options)
+    assert [run["test"] is validation for run in runs] == [True] * len(comparison.tuning)
+
+    found = comparison.results["FedAvg"]
+    expected = fp.simulate(model, clients, replace(method, **comparison.chosen["FedAvg"]), **options)
+    pd.testing.assert_frame_equal(
+        *(one.history.drop(columns="seconds") for one in (found, expected)), check_exact=True
+    )
+    assert found.drops.equals(expected.drops)
+    assert (found.stops, found.settings) == (expected.stops, expected.settings)
+    torch.testing.assert_close(found.model.state_dict(), expected.model.state_dict(), atol=0, rtol=0)
+
+    runs.clear()
+    monkeypatch.setattr(running, "_MOST_RECORDED_BYTES", 1000)
+    fp.compare(model, clients, [method], grid=grid, validation=validation, **options)
+    assert runs[-1]["test"] is test
+
+
+def test_a_recorded_run_keeps_its_distance_certificate_and_guarantee():
+    model, clients = fp.Ridge(1, l2=0.1, bias=False), [at(-1, 0), at(3, 2)]
+    options = {"rounds": 30, "tolerance": 1e-3, "test": at(1)}
+    comparison = fp.compare(model, clients, [fp.FedGD(lr=0.5)], grid={"batch_size": [None, 1]}, **options)
+    found, expected = comparison.results["FedGD"], fp.simulate(model, clients, fp.FedGD(lr=0.5), **options)
+    assert (found.stopped, found.certificate) == ("converged", expected.certificate)
+    assert found.history.drop(columns="seconds").equals(expected.history.drop(columns="seconds"))
+    assert found.guarantee().equals(expected.guarantee())
+
+
 def test_continues_from_checkpoints(tmp_path):
     options = {"grid": {"lr": [0.1, 0.2]}, "test": at(1)}
     on_a_line(rounds=2, checkpoint=tmp_path, **options)
@@ -196,5 +236,5 @@ def test_the_optimum_is_solved_once_for_all_runs(monkeypatch):
 )
 def test_only_state_that_clients_keep_cuts_a_stack(runs, monkeypatch, conditions, stacks):
     monkeypatch.setattr(running, "_MOST_STACKED_VALUES", 2)
-    on_a_line(grid={"lr": [0.1, 0.2]}, **conditions)
-    assert len(runs) == stacks + 1
+    on_a_line(grid={"lr": [0.1, 0.2]}, test=at(1), **conditions)
+    assert sum(run["test"] is None for run in runs) == stacks

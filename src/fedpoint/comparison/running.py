@@ -4,18 +4,19 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from fedpoint.comparison import grids
 from fedpoint.comparison.outcome import Comparison, higher_is_better
 from fedpoint.conditions.participation import Buffered
 from fedpoint.engines.simulator.evaluation import TrainingLoss
 from fedpoint.engines.simulator.optimum import sharing_optima
-from fedpoint.engines.simulator.simulation import simulate
+from fedpoint.engines.simulator.replay import Recording, Replayable
 from fedpoint.engines.simulator.trial_models import ModelSource
 from fedpoint.errors import InputError, check_choice, check_count
 from fedpoint.methods.protocol import Method
@@ -24,6 +25,7 @@ from fedpoint.results.result import Result
 _ONLY_AT_THE_ENDS = 2**40
 _MOST_STACKED_VALUES = 2**27
 """Of one kind of state in a run. A larger grid is cut into several runs."""
+_MOST_RECORDED_BYTES = 2**28
 
 
 @sharing_optima()
@@ -63,19 +65,21 @@ def compare(
     criterion = _Criterion.of(select, maximize, validation, options.get("metrics") or {})
     reported = validation if test is None else test
     runner = _Runner(model, clients, options | {"rounds": rounds, "trials": trials, "test": reported})
-    stacks = {name: runner.plan(method, settings[name]) for name, method in named.items()}
+    plans = {name: runner.plan(method, settings[name]) for name, method in named.items()}
 
     chosen, results, scores, edges = {}, {}, [], {}
     for number, (name, method) in enumerate(named.items()):
-        best = 0
+        best, recording = 0, None
         if len(settings[name]) > 1:
-            tried = pd.concat(runner.score(stack, criterion, number) for stack in stacks[name]).sort_index()
+            tried, recording = runner.tune(plans[name], criterion, number)
             best = criterion.best(tried)
             labels = pd.DataFrame([{"method": name} | setting for setting in settings[name]])
             scores.append(labels.join(tried).assign(chosen=tried.index == best))
         chosen[name] = settings[name][best]
         edges[name] = grids.edges(grid_of[name], chosen[name])
-        results[name] = runner.run(grids.with_setting(method, chosen[name]), f"{number}-final-{best}")
+        final = runner.simulation(grids.with_setting(method, chosen[name]), f"{number}-final-{best}")
+        results[name] = final.run() if recording is None else final.replay(recording)
+        del final, recording  # The next method needs their memory.
 
     tuning = pd.concat(scores, ignore_index=True) if scores else pd.DataFrame()
     tuning = tuning[sorted(tuning, key=[criterion.name, "diverged", "chosen"].count)]
@@ -110,8 +114,24 @@ class _Criterion:
             raise InputError(f"select={select!r} is measured on held-out data. Pass validation= as well.")
         return cls("training_loss", "full", higher, {"test": None, "metrics": {"full": TrainingLoss()}})
 
+    def scores(self, result: Result, places: NDArray[np.int64]) -> pd.DataFrame:
+        """Each setting's mean after the last round, and its diverged trials. `places` is by trial."""
+        history = result.history
+        if self.column not in history or history[self.column].isna().all():
+            raise InputError(f"This model and loss give no {self.name}. Use select='loss'.")
+        last = history.drop_duplicates("trial", keep="last")[self.column].to_numpy()
+        failed = np.equal(result.stops, "diverged") | ~np.isfinite(last)
+        trials = pd.DataFrame({self.name: np.where(failed, np.nan, last), "diverged": failed}, index=places)
+        return trials.groupby(level=0).agg({self.name: "mean", "diverged": "sum"})
+
     def best(self, tried: pd.DataFrame) -> int:
         return int(tried.sort_values(["diverged", self.name], ascending=[True, not self.maximize]).index[0])
+
+
+class _Plan(NamedTuple):
+    stacks: list[grids.Stack]
+    records: bool
+    """Whether the run of a single setting is recorded, so that it need not run again if it is chosen."""
 
 
 @dataclass(frozen=True)
@@ -120,40 +140,49 @@ class _Runner:
     clients: Any
     options: dict[str, Any]
 
-    def run(self, method: Method, folder: str, **changes: Any) -> Result:
+    def simulation(self, method: Method, folder: str, **changes: Any) -> Replayable:
         parent = self.options.get("checkpoint")
         own: dict[str, Any] = {"checkpoint": parent and Path(parent, folder)}
-        return simulate(self.model, self.clients, method, **self.options | own | changes)
+        return Replayable(self.model, self.clients, method, **self.options | own | changes)
 
-    def plan(self, method: Method, settings: list[grids.Setting]) -> list[grids.Stack]:
+    def plan(self, method: Method, settings: list[grids.Setting]) -> _Plan:
         """The runs that try the settings. A run of no rounds refuses a mistake before any time is spent."""
-        first = grids.with_setting(method, settings[0])
-        about = self.run(first, "", rounds=0, checkpoint=None, workers=1, progress=False).settings
-        uplink, downlink, participation = map(self.options.get, ("uplink", "downlink", "participation"))
+        first, options = grids.with_setting(method, settings[0]), self.options
+        unrun = self.simulation(first, "", rounds=0, checkpoint=None, workers=1, progress=False)
+        about = unrun.result().settings
+        uplink, downlink, participation = map(options.get, ("uplink", "downlink", "participation"))
         remembers = downlink or (uplink and uplink.feeds_back) or isinstance(participation, Buffered)
-        if not first.aggregator.summable or self.options.get("checkpoint"):
+        if not first.aggregator.summable or options.get("checkpoint"):
             # The server holds a cohort's updates; and checkpoints are cut by this rule, so they resume by it.
             remembers = uplink or downlink or participation
         copies = about["clients"] if remembers or first.client_state(torch.zeros(1, 1)) else 1
-        most = _MOST_STACKED_VALUES // (about["parameters"] * copies * self.options["trials"])
-        return list(grids.stacks(method, settings, max(1, most)))
+        most = _MOST_STACKED_VALUES // (about["parameters"] * copies * options["trials"])
+        in_memory = not options.get("checkpoint") and options.get("workers", 1) == 1
+        records = in_memory and unrun.can_record(options["rounds"], _MOST_RECORDED_BYTES)
+        if records and not unrun.gains_from_sweeps:
+            most = 1
+        return _Plan(list(grids.stacks(method, settings, max(1, most))), records)
 
-    def score(self, stack: grids.Stack, criterion: _Criterion, number: int) -> pd.DataFrame:
-        """Each setting's mean criterion after the last round, and how many of its trials diverged."""
-        result = self.run(
+    def tune(self, plan: _Plan, criterion: _Criterion, number: int) -> tuple[pd.DataFrame, Recording | None]:
+        """The scores of all settings, and the best one's recording if it has one."""
+        tried, best = pd.DataFrame(), None
+        for stack in plan.stacks:
+            scores, recording = self._try(stack, criterion, number, plan.records and not stack.sweep)
+            tried = pd.concat([tried, scores]).sort_index()
+            best = recording if criterion.best(tried) in stack.places else best
+            del recording
+        return tried, best
+
+    def _try(
+        self, stack: grids.Stack, criterion: _Criterion, number: int, record: bool
+    ) -> tuple[pd.DataFrame, Recording | None]:
+        simulation = self.simulation(
             stack.method,
             f"{number}-tuning-{stack.places[0]}",
             sweep=stack.sweep or None,
             eval_every=_ONLY_AT_THE_ENDS,
             **criterion.options,
         )
-        history = result.history
-        if criterion.column not in history or history[criterion.column].isna().all():
-            raise InputError(f"This model and loss give no {criterion.name}. Use select='loss'.")
-        last = history.drop_duplicates("trial", keep="last")[criterion.column].to_numpy()
-        failed = np.equal(result.stops, "diverged") | ~np.isfinite(last)
-        by_setting = pd.DataFrame(
-            {criterion.name: np.where(failed, np.nan, last), "diverged": failed},
-            index=np.repeat(stack.places, self.options["trials"]),
-        ).groupby(level=0)
-        return by_setting.agg({criterion.name: "mean", "diverged": "sum"})
+        every = self.options.get("eval_every", 1)
+        result, recording = simulation.record(every) if record else (simulation.run(), None)
+        return criterion.scores(result, np.repeat(stack.places, self.options["trials"])), recording

@@ -49,7 +49,12 @@ class History:
 
     def _table(self) -> NDArray[np.float64]:
         """A copy of all values, `[rounds + 1, columns, trials]`."""
-        return np.concatenate(self._pages)[: self.rounds + 1]
+        *full, last = self._pages
+        return np.concatenate([*full, last[: self.rounds % len(last) + 1]])
+
+    def values(self, round: int, columns: Sequence[str]) -> dict[str, NDArray[np.float64]]:
+        page, line = divmod(round, self._page_shape[0])
+        return {name: self._pages[page][line, self._place[name]] for name in columns}
 
     def _next_row(self) -> NDArray[np.float64]:
         self.rounds += 1
