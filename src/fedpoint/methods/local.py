@@ -137,13 +137,13 @@ class LocalMethod(GradientMethod):
         sampling = self.sampling(clients.round)
         work = self.begin(message, state, clients.workspace(message["x"]))
         active, lanes = work, len(work["y"])
-        take_step = self.stepper()
+        take_step, has_columns = self.stepper(), self.first_lanes(lanes) is not self
         rate = rate_at("lr", self.lr, clients.round)
         for number, batch in enumerate(clients.batches(sampling), 1):
             if batch.lanes < lanes:
                 lanes = batch.lanes
                 active = {name: v[:lanes] if isinstance(v, Tensor) else v for name, v in work.items()}
-                take_step = self.first_lanes(lanes).stepper()
+                take_step = self.first_lanes(lanes).stepper() if has_columns else take_step
                 rate = rate[:lanes] if isinstance(rate, Tensor) else rate
             take_step(active, batch, number, rate)
         if self._reworks_the_update:

@@ -1,6 +1,6 @@
 """From a plan of batches to each local step's rows in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -26,13 +26,19 @@ class Rows:
     counts: Indices
     """Each lane's real rows; the rest are padding."""
     padded: bool
+    _weights: Tensor | None = None
 
     def weights(self, dtype: torch.dtype) -> Tensor:
         """Row weights that give each lane the mean over its real rows."""
-        width, device = self.leaves[0].shape[1], self.leaves[0].device
-        if width > _WIDEST_TABLE:
-            return _row_weights(self.counts, width, dtype, device)
-        return take_rows(_row_weights_by_count(width, dtype, device), self.counts)
+        if self._weights is not None:
+            return self._weights
+        return _weights_of(self.counts, self.leaves[0].shape[1], dtype, self.leaves[0].device)
+
+
+def _weights_of(counts: Indices, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if width > _WIDEST_TABLE:
+        return _row_weights(counts, width, dtype, device)
+    return take_rows(_row_weights_by_count(width, dtype, device), counts)
 
 
 def _row_weights(counts: Indices, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -44,14 +50,17 @@ def _row_weights_by_count(width: int, dtype: torch.dtype, device: torch.device) 
     return _row_weights(np.arange(width + 1), width, dtype, device)
 
 
-def feed(data: ClientData, plan: BatchPlan, free_padding: int) -> Iterator[Rows]:
+def feed(data: ClientData, plan: BatchPlan, free_padding: int, dtype: torch.dtype) -> Iterator[Rows]:
     """Up to `free_padding` rows of padding keep a step's batches at the full width."""
     rows, counts = plan
     active, widths, full = (counts > 0).sum(1), counts.max(1), rows.shape[1]
     widths[active * (full - widths) <= free_padding] = full
-    padded = (counts.sum(1) < active * widths).tolist()
-    for step, leaves in enumerate(_take(data, data.index(rows), active.tolist(), widths.tolist())):
-        yield Rows(leaves, counts[step, : active[step]], padded[step])
+    padded, lanes = (counts.sum(1) < active * widths).tolist(), active.tolist()
+    weights: Sequence[Tensor | None] = [None] * len(lanes)
+    if free_padding and sum(padded) > 1 and widths.min() == full:
+        weights = _weights_of(counts[counts > 0], full, dtype, data.target.device).split_with_sizes(lanes)
+    for step, leaves in enumerate(_take(data, data.index(rows), lanes, widths.tolist())):
+        yield Rows(leaves, counts[step, : lanes[step]], padded[step], weights[step])
 
 
 class Queue:

@@ -48,8 +48,6 @@ class Stepper:
         self._notes = {plan.compile_note} - {""}
         self._round = -1
         self._surroundings: Hashable = None
-        self._seeds = torch.empty(0)
-        self._seed_value: float | None = None
 
     def begin(self, lanes: int, round: int) -> None:
         """Make room for a chunk, and move on to the means that start in this round."""
@@ -64,7 +62,6 @@ class Stepper:
         if lanes > self.space.capacity:
             # Cohorts of random size would otherwise outgrow the space again and again.
             self.space = Workspace(self.objective, lanes + lanes // 4 * bool(self.space.capacity))
-            self._seeds, self._seed_value = self.space.models.new_empty(self.space.capacity), None
 
     def _watch_surroundings(self) -> None:
         """Traces and graphs hold Python values as constants, so they end when user code changes one."""
@@ -107,7 +104,7 @@ class Stepper:
 
     def run(self, span: Span, y: Tensor, rate: Number | None) -> Tensor:
         """The span's losses. Its gradients go to the workspace or, given a rate, descend `y` in place."""
-        self._set_seeds(1.0 if rate is None else -rate)
+        self.space.set_seeds(1.0 if rate is None else -rate)
         descend = rate is not None
         if not self.space.holds(y):
             return self._compute(span, descend, y)
@@ -122,25 +119,17 @@ class Stepper:
 
         return self.graphs.run((span.first, descend, *(tensor.shape for tensor in tensors)), compute, tensors)
 
-    def _set_seeds(self, value: Number) -> None:
-        """The backward pass starts from these, so that its result is already scaled by the step."""
-        if isinstance(value, Tensor):
-            self._seeds[: len(value)], self._seed_value = value[:, 0], None
-        elif value != self._seed_value:
-            self._seeds.fill_(value)
-            self._seed_value = value
-
     def _compute(
         self, span: Span, descend: bool, y: Tensor | None = None, streams: Sequence[torch.cuda.Stream] = ()
     ) -> Tensor:
         space, losses = self.space, []
         for turn, (which, batch) in enumerate(self._split(span)):
-            index = as_index(which)
-            parameters = space.views("models", which) if y is None else space.layout.views(y[index])
-            arguments: tuple[Any, ...] = self._seeds[index], parameters, space.views("buffers", which), *batch
+            seed, parameters, buffers = space.lanes(which)
+            parameters = parameters if y is None else space.layout.views(y[as_index(which)])
+            arguments: tuple[Any, ...] = seed, parameters, buffers, *batch
             with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
                 program, kernels = self._program(which, arguments, y is None)
-                targets = parameters if descend else space.views("gradients", which)
+                targets = parameters if descend else space.gradient_views(which)
                 if program is None:
                     loss = self._plain_step(
                         self.footprint if y is None else None, targets, descend, *arguments

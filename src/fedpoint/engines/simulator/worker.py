@@ -99,7 +99,7 @@ class Worker(ABC):
 
         if self._queued is not None and self._queued.lanes is lanes:
             return self._queued.queue.feed(self.data, self._queued.number, sampling, plan)
-        return feed(self.data, plan(lanes), self.free_padding)
+        return feed(self.data, plan(lanes), self.free_padding, self.dtype)
 
 
 class Chunk(ABC):
