@@ -95,7 +95,7 @@ def test_two_tables_train_as_in_a_plain_loop():
         (fp.FedAvg(weight_decay=0.1, **STEPS), {}, 0),
         (fp.FedAvg(aggregate=fp.ClippedMean(0.1), **STEPS), {}, 0),
         (fp.FedAvg(**STEPS), {"noise": fp.Gaussian(0.1)}, 0),
-        (fp.FedAvg(**STEPS), {"participation": fp.Buffered(2, 1.0)}, 0),
+        (fp.FedAvg(**STEPS), {"participation": fp.Buffered(2, 1.0)}, 4),
         (fp.Scaffold(**STEPS), {}, 0),
         (fp.FedVARP(**STEPS), {}, 0),
         (Shifted(**STEPS), {}, 0),

@@ -55,14 +55,24 @@ class PlainStep:
         finally:
             self._lookups.on = False
         scale, noted = seed.item(), footprint is not None and add and footprint.note(gradients)
-        for target, gradient in zip(targets, gradients, strict=True):
-            if gradient is None:
-                if not add:
-                    target.zero_()
-            elif add or gradient.is_sparse:
-                (target if add else target.zero_()).add_(gradient, alpha=scale)
-            else:
-                torch.mul(gradient, scale, out=target)
+        _deposit(targets, gradients, add, scale)
         if footprint is not None and noted:
             footprint.vouch()
         return loss.detach()
+
+
+def _deposit(targets: Sequence[Tensor], gradients: Sequence[Tensor | None], add: bool, scale: float) -> None:
+    dense_targets, dense = [], []
+    for target, gradient in zip(targets, gradients, strict=True):
+        if gradient is None:
+            if not add:
+                target.zero_()
+        elif gradient.is_sparse or (not add and scale != 1):
+            (target if add else target.zero_()).add_(gradient, alpha=scale)
+        else:
+            dense_targets.append(target)
+            dense.append(gradient)
+    if dense and add:
+        torch._foreach_add_(dense_targets, dense, alpha=scale)
+    elif dense:
+        torch._foreach_copy_(dense_targets, dense)

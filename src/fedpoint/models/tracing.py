@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from fedpoint.models import cpu_products, rewrites
+from fedpoint.models import cpu_layers, cpu_products, rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
 from fedpoint.models.fast_layers import CHANNELS_LAST, NARROW_OUTPUTS, FastLayers, Replacements, is_thin
 from fedpoint.models.first_call import first_line
@@ -75,6 +75,8 @@ class TracedGradient:
             else:
                 traces = self._trace_stacked(function, [_resized(layout, example, n) for n in _TRACED_WIDTHS])
         self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
+        if seed.is_cpu:
+            cpu_layers.use_quick_layers(self.module)
         if seed.is_cpu and cpu_products.BLAS_IS_NARROW:
             rewrites.use_quick_products(self.module)
         self._forward = rewrites.with_direct_calls(self.module).forward

@@ -69,7 +69,7 @@ class Federation:
         self.inbox = LaneStore(held, self.population, "the last model received")
         self._counted: tuple[Lanes | None, NDArray[np.float64]] = None, np.zeros(0)
         self._weigh(worker.data.sizes)
-        if links == Links(links.seed) and not self.asynchronous and type(method.aggregator) is Mean:
+        if links == Links(links.seed) and type(method.aggregator) is Mean:
             worker.allow_short_updates()
 
     def _weigh(self, sizes: Indices) -> None:

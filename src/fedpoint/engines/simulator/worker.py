@@ -50,7 +50,7 @@ class Worker(ABC):
         self.data = data
 
     def allow_short_updates(self) -> None:  # noqa: B027
-        """Nothing but a weighted sum reads the updates, so a chunk may shorten its own to a `support`."""
+        """Updates are only scaled and summed, so a chunk may shorten its own to a `support`."""
 
     @property
     @abstractmethod
