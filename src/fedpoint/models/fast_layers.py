@@ -40,12 +40,41 @@ CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
 """Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
 
 
+class _NarrowProduct(torch.autograd.Function):
+    """`weight @ input.T`. Autograd would transpose the input's gradient too, which slows all that follows."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(weight: Tensor, input: Tensor) -> Tensor:
+        return weight.mm(input.T)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        context.save_for_backward(*inputs)
+        context.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        weight, input = context.saved_tensors
+        return slopes.mm(input), slopes.T.mm(weight)
+
+    @staticmethod
+    def jvp(context: Any, weight_change: Tensor, input_change: Tensor) -> Tensor:
+        weight, input = context.saved_tensors
+        return weight_change.mm(input.T) + weight.mm(input_change.T)
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return torch.func.debug_unwrap(tensor).requires_grad
+
+
 def _narrow_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if input.ndim != 2 or weight.ndim != 2 or not weight.shape[0] < min(_NARROW, input.shape[0]):
         return None
     if torch.is_autocast_enabled("cpu") or (bias is not None and bias.ndim != 1):
         return None
-    output = weight.mm(input.T)
+    output = _NarrowProduct.apply(weight, input) if _is_tracked(input) else weight.mm(input.T)
     return (output if bias is None else output + bias[:, None]).T
 
 

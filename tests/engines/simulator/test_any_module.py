@@ -209,6 +209,10 @@ MODELS = {
     "rows mixed with earlier ones": (two_layers(lambda m, x: m.b(m.a(x).cumsum(0).tanh())), rows),
     "a branch on the data": (two_layers(lambda m, x: m.b(m.a(x) if x.sum() > 0 else m.a(x).tanh())), rows),
     "a branch on the batch size": (two_layers(lambda m, x: m.b(m.a(x) * (2 if len(x) > 4 else 1))), rows),
+    "a forward derivative": (
+        narrow(lambda m, x: sum(torch.func.jvp(lambda h: m.b(h.tanh()), (m.a(x),), (m.a(x).cos(),)))),
+        rows,
+    ),
     "a write through a reshape": (narrow(zeroed_through_a_reshape), rows),
     "a write to what is already contiguous": (narrow(shifted_in_place), rows),
     "a write to a transposed copy": (
