@@ -161,6 +161,26 @@ def test_a_setting_that_ran_alone_is_not_trained_again(digits, runs, monkeypatch
     assert runs[-1]["test"] is test
 
 
+class Cooling(torch.nn.Linear):
+    """Its temperature falls once the weight has grown, which no first call shows."""
+
+    temperature = 1.0
+
+    def forward(self, x):
+        if self.training and self.weight.item() > 0.1:
+            self.temperature *= 0.9
+        return super().forward(x)[:, 0] / self.temperature
+
+
+def test_a_model_that_changes_its_attributes_is_trained_again():
+    model, method = Cooling(1, 1, bias=False), fp.FedAvg(lr=0.1)
+    torch.nn.init.zeros_(model.weight)
+    options = {"rounds": 3, "test": at(1), "loss": torch.nn.MSELoss()}
+    comparison = fp.compare(model, [at(-1), at(3)], [method], grid={"local_steps": [1, 2]}, **options)
+    expected = fp.simulate(model, [at(-1), at(3)], replace(method, **comparison.chosen["FedAvg"]), **options)
+    assert comparison.history["test_loss"].tolist() == expected.history["test_loss"].tolist()
+
+
 def test_a_recorded_run_keeps_its_distance_certificate_and_guarantee():
     model, clients = fp.Ridge(1, l2=0.1, bias=False), [at(-1, 0), at(3, 2)]
     options = {"rounds": 30, "tolerance": 1e-3, "test": at(1)}

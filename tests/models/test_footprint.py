@@ -1,5 +1,6 @@
 """Updates that hold only the touched rows of a table give what whole ones give."""
 
+import copy
 from dataclasses import dataclass
 
 import pytest
@@ -32,8 +33,33 @@ class Words(nn.Module):
         return self.head(self.norm(words.mean(1) * self.scale) + self.bags(x))
 
 
+class Refilling(Words):
+    """It looks up a tensor of its own, as for negative samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("negatives", torch.zeros(4, 5, dtype=torch.int64))
+
+    def forward(self, x):
+        return super().forward(self.negatives.copy_(x * 7 % ROWS))
+
+
+class Shrinking(Words):
+    def forward(self, x):
+        self.words.weight[3].data.mul_(0.9)
+        return super().forward(x)
+
+
 def writes_through_data(model, x):
     model.words.weight.data.mul_(0.9)
+
+
+def writes_through_numpy(model, x):
+    model.words.weight.detach().numpy()[500] += 1
+
+
+def copies_itself(model, x):
+    return model.words(x) + copy.deepcopy(model.words).weight.data[0]
 
 
 def writes_without_a_gradient(model, x):
@@ -64,12 +90,23 @@ class Shifted(fp.FedAvg):
         return reply | {"update": reply["update"].roll(1) / 2}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wrapping(fp.methods.Method):
+    inner: fp.methods.Method
+
+    def reply(self, *arguments):
+        return {"update": self.inner.reply(*arguments)["update"] + 1}
+
+    def update(self, *arguments):
+        return self.inner.update(*arguments)
+
+
 def both_ways(monkeypatch, model, method, **options):
     """Check the result against that of whole updates, and count the shortened ones."""
     calls, add = [], Support.add
     monkeypatch.setattr(Support, "add", lambda *arguments: calls.append(add(*arguments)))
     short = fp.simulate(model, CLIENTS, method, rounds=2, device="cpu", **options)
-    monkeypatch.setattr(NetworkWorker, "allow_short_updates", lambda self: None)
+    monkeypatch.setattr(NetworkWorker, "follow_tables", lambda self: None)
     whole = fp.simulate(model, CLIENTS, method, rounds=2, device="cpu", **options)
     for one, other in zip(short.models, whole.models, strict=True):
         assert_same_weights(one, other)
@@ -99,6 +136,7 @@ def test_two_tables_train_as_in_a_plain_loop():
         (fp.Scaffold(**STEPS), {}, 0),
         (fp.FedVARP(**STEPS), {}, 0),
         (Shifted(**STEPS), {}, 0),
+        (Wrapping(inner=fp.FedAvg(**STEPS)), {}, 0),
     ],
 )
 def test_only_plain_steps_that_are_simply_summed_are_shortened(method, options, shortened, monkeypatch):
@@ -110,7 +148,11 @@ def test_only_plain_steps_that_are_simply_summed_are_shortened(method, options, 
     ("model", "shortened"),
     [
         (lambda: Words(max_norm=1.0), 0),
-        (lambda: Words(writes_through_data), 1),
+        (lambda: Words(writes_through_data), 3),
+        (lambda: Words(writes_through_numpy), 3),
+        (lambda: Words(copies_itself), 6),
+        (Refilling, 6),
+        (Shrinking, 0),
         (lambda: Words(writes_without_a_gradient), 4),
         (lambda: Words(computes_its_table), 4),
         (lambda: Words(multiplies_with_its_table), 4),

@@ -24,9 +24,6 @@ class _Blank:
     def workspace(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def change(self, y: Tensor, x: Tensor) -> Tensor:
-        return y.sub_(x)
-
     def batches(self, sampling: Sampling) -> Iterator["_Blank"]:
         yield self
 

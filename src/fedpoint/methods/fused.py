@@ -13,7 +13,7 @@ from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.scaling import LocalScaling
 from fedpoint.methods.steps import DecoupledDecay, Momentum
 
-_LAST_STEP = torch.tensor(math.inf, dtype=torch.float32, device="cpu")
+_ENDLESS_STEPS = torch.tensor(math.inf, dtype=torch.float32, device="cpu")
 """At this count the kernel corrects no bias, so every coefficient is the one that the parts give."""
 
 
@@ -56,7 +56,7 @@ class FusedAdam:
         vectors = y, gradient, work["momentum"], work["smoothed"]
         whole = all(vector.is_contiguous() for vector in vectors)
         ys, gradients, means, squares = [(vector,) if whole else vector.unbind() for vector in vectors]
-        counts = (_LAST_STEP,) * len(ys)
+        counts = (_ENDLESS_STEPS,) * len(ys)
         torch._fused_adamw_(
             ys, gradients, means, squares, (), counts, amsgrad=False, maximize=False, **numbers
         )

@@ -106,9 +106,24 @@ class LocalMethod(GradientMethod):
 
     def overwrites_gradient(self, work: Work) -> bool:
         """For an `entrywise` method, whether this round's steps may write to a batch's gradient."""
-        return is_used(self.l2) or any(
-            part.overwrites_gradient(work) for part in self.all_parts() if part.local
+        parts = (part for part in self.all_parts() if part.local)
+        return is_used(self.l2) or not all(
+            "overwrites_gradient" in vars(type(part)) and not part.overwrites_gradient(work) for part in parts
         )
+
+    @property
+    def _takes_plain_steps(self) -> bool:
+        changed = self.clip is not None or self.gradient is not None or is_used(self.l2)
+        return not changed and not any(part.local for part in self.all_parts())
+
+    @property
+    def only_descends(self) -> bool:
+        """Whether a reply is no more than the change that `train` makes to "y", by plain steps."""
+        own = ("reply", "train", "begin", "stepper", "finish")
+        inherited = [getattr(type(self), name) is getattr(LocalMethod, name) for name in own]
+        for part in self.all_parts():
+            inherited += [type(part).begin is Part.begin, type(part).finish is Part.finish]
+        return self._takes_plain_steps and all(inherited)
 
     def sampling(self, round: int) -> Sampling:
         steps = self.local_steps
@@ -134,6 +149,11 @@ class LocalMethod(GradientMethod):
         return {"x": server["x"]} | {name: server[name] for part in self.all_parts() for name in part.sends}
 
     def reply(self, exchange: str, message: State, state: State, clients: Clients) -> State:
+        work = self.train(message, state, clients)
+        return self.finish(work, state, clients.steps(self.sampling(clients.round)))
+
+    def train(self, message: State, state: State, clients: Clients) -> Work:
+        """A round's working state after its local steps."""
         sampling = self.sampling(clients.round)
         work = self.begin(message, state, clients.workspace(message["x"]))
         active, lanes = work, len(work["y"])
@@ -146,15 +166,7 @@ class LocalMethod(GradientMethod):
                 take_step = self.first_lanes(lanes).stepper() if has_columns else take_step
                 rate = rate[:lanes] if isinstance(rate, Tensor) else rate
             take_step(active, batch, number, rate)
-        if self._reworks_the_update:
-            return self.finish(work, state, clients.steps(sampling))
-        reply = self._finish_parts(work, state, clients.steps(sampling))
-        return reply | {"update": clients.change(work["y"], work["x"])}
-
-    @property
-    def _reworks_the_update(self) -> bool:
-        """Whether a subclass gets to see it."""
-        return type(self).reply is not LocalMethod.reply or type(self).finish is not LocalMethod.finish
+        return work
 
     def begin(self, message: State, state: State, y: Tensor) -> Work:
         """A round's working state, for the local model `y`."""
@@ -165,9 +177,9 @@ class LocalMethod(GradientMethod):
 
     def stepper(self) -> Callable[[Work, Batch, int, Number], None]:
         """The function `(work, batch, number, rate)` that takes one local step."""
-        parts = [part for part in self.all_parts() if part.local]
-        if not parts and self.clip is None and self.gradient is None and not is_used(self.l2):
+        if self._takes_plain_steps:
             return lambda work, batch, number, rate: batch.descend(work["y"], rate)
+        parts = [part for part in self.all_parts() if part.local]
         fused = FusedAdam.of(parts)
 
         def take_step(work: Work, batch: Batch, number: int, rate: Number) -> None:
@@ -182,14 +194,11 @@ class LocalMethod(GradientMethod):
 
     def finish(self, work: Work, state: State, steps: Tensor) -> State:
         """The reply after each lane's `[N]` steps. It updates `state`, and turns "y" into the update."""
-        return self._finish_parts(work, state, steps) | {"update": work["y"].sub_(work["x"])}
-
-    def _finish_parts(self, work: Work, state: State, steps: Tensor) -> State:
         reply: State = {}
         for part in self.all_parts():
             reply |= part.finish(work, steps[:, None])
         state.update({name: work[name] for name in state})
-        return reply
+        return reply | {"update": work["y"].sub_(work["x"])}
 
     def update(self, exchange: str, server: State, summary: Summary) -> State:
         changed: State = {}

@@ -61,10 +61,6 @@ class Clients(Protocol):
     def workspace(self, x: Tensor) -> Tensor:
         """A copy of the `[N, P]` model to take local steps on, where the engine is fastest."""
 
-    def change(self, y: Tensor, x: Tensor) -> Tensor:
-        """`y - x` for the workspace, which it overwrites, as a reply's "update". Only the engine may read it,
-        since it may leave out the rows of an embedding that no step has touched."""
-
     def batches(self, sampling: Sampling) -> Iterable[Batch]:
         """A batch per local step. Lanes that have fewer steps come last, and drop out."""
 

@@ -15,6 +15,7 @@ from fedpoint.errors import InputError
 from fedpoint.models.objective import Objective
 
 _SAMPLED_ENTRIES = 1024
+_SHRINKING = 0.99
 _LIVE_OUTPUTS = 3
 """A layer's input and output, and one more for a shortcut around it."""
 _LOOKUPS = ("EmbeddingBackward0", "EmbeddingBagBackward0")
@@ -25,20 +26,20 @@ class FirstCall:
     def __init__(self, objective: Objective, leaves: list[Tensor]) -> None:
         self.objective, self.differentiates = objective, False
         # A teacher that starts equal to the model moves only once the model has.
-        parameters, buffers = trial_tensors(objective, 0.99)
+        parameters, buffers = trial_tensors(objective, _SHRINKING)
         frozen = {name: p for name, p in objective.tensors.items() if isinstance(p, nn.Parameter)}
         frozen = {name: p for name, p in frozen.items() if not p.requires_grad}
         samples = [_sample(parameter) for parameter in frozen.values()]
         tensors = [*(parameter.requires_grad_() for parameter in parameters), *buffers, *frozen.values()]
         homes = [tensor.detach() for tensor in tensors]
-        python, draws = self._python_state(), generator_state(objective.device)
+        python, draws = _python_state(objective), generator_state(objective.device)
 
         self._kept: dict[int, int] = {}
         self._largest_unkept = 0
         with refusing_misfits(leaves), torch.enable_grad(), self._measuring_outputs():
             nodes = _nodes(self._measured(parameters, buffers, leaves))
 
-        self.python_state = self._python_state() != python or self._fills_buffers(leaves)
+        self.python_state = _python_state(objective) != python or self._fills_buffers(leaves)
         self.random = generator_state(objective.device) != draws
         self.swaps_data = any(a.data_ptr() != b.data_ptr() for a, b in zip(tensors, homes, strict=True))
         self.changed_buffers = [
@@ -46,6 +47,7 @@ class FirstCall:
             for name, buffer in zip(objective.carried_names, buffers, strict=True)
             if buffer._version or not torch.equal(buffer, objective.tensors[name])
         ]
+        self._parameters = parameters
         still = all(map(torch.equal, samples, map(_sample, frozen.values())))
         self.moving_parameters = [] if still else list(frozen)
         for tensor in (*parameters, *objective.tensors.values()):
@@ -58,6 +60,11 @@ class FirstCall:
         self.row_bytes = max(held) // len(leaves[0])
         self.operations = len(nodes)
         self._read_graph(nodes, parameters)
+
+    def wrote_to(self, number: int) -> bool:
+        """Whether the call changed this trainable parameter, by whatever means."""
+        given = self.objective.tensors[self.objective.layout.names[number]].detach()
+        return not torch.equal(self._parameters[number], given.to(self.objective.layout.dtype) * _SHRINKING)
 
     def _measuring_outputs(self) -> ExitStack:
         """The backward pass keeps nothing of a frozen backbone, whose activations still need room."""
@@ -89,20 +96,6 @@ class FirstCall:
             if "saved tensor hooks" not in str(error):  # The transforms of torch.func refuse them.
                 raise
             return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
-
-    def _python_state(self) -> Any:
-        def summary(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return id(value), value._version
-            if isinstance(value, list | dict | set):
-                return len(value)
-            return value if isinstance(value, int | float | str | None) else None
-
-        parts = self.objective.module.modules()
-        attributes = [{key: summary(value) for key, value in vars(part).items()} for part in parts]
-        _, words, position, *_ = np.random.get_state()
-        generators = random.getstate(), np.asarray(words).tobytes(), position
-        return attributes, generators, self.objective.surroundings()
 
     def _fills_buffers(self, leaves: list[Tensor]) -> bool:
         """Whether calls add buffers to the module. Clients may share a cache, but not a statistic."""
@@ -150,6 +143,25 @@ class FirstCall:
                 "and read them from that argument (in a hook, from its module). Any other tensor must be "
                 "a parameter of the model to train, or have requires_grad_(False) to stay fixed."
             )
+
+
+def attributes(objective: Objective) -> Any:
+    """A value that changes with the module's Python attributes, and with all else that its code refers to."""
+
+    def summary(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(value), value._version
+        if isinstance(value, list | dict | set):
+            return len(value)
+        return value if isinstance(value, int | float | str | None) else None
+
+    own = [{key: summary(value) for key, value in vars(part).items()} for part in objective.module.modules()]
+    return own, objective.surroundings()
+
+
+def _python_state(objective: Objective) -> Any:
+    _, words, position, *_ = np.random.get_state()
+    return attributes(objective), random.getstate(), np.asarray(words).tobytes(), position
 
 
 def trial_tensors(objective: Objective, scale: float = 1.0) -> tuple[list[Tensor], list[Tensor]]:

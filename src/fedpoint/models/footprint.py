@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedpoint.models.layout import Layout
 
@@ -41,22 +41,6 @@ class Support(NamedTuple):
             first = last
 
 
-class _Table(nn.Parameter):
-    """It tells when a model asks for its `.data`, through which a write would leave no other sign."""
-
-    footprint: "Footprint"
-
-    @property
-    def data(self) -> Tensor:
-        self.footprint.trusted = False
-        return super().data
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        self.footprint.trusted = False
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-
-
 def _joined(pieces: list[Tensor]) -> NDArray[np.int64]:
     """A repeated row is read and written twice with the same values, which does no harm."""
     rows = torch.cat(pieces, 1).numpy()[0]
@@ -80,7 +64,7 @@ class Footprint:
         self._versions: tuple[int, int] | None = None
         """Those of `y` and `x`, while they differ only in the other parameters and in the noted rows."""
         self._rows: dict[int, list[Tensor]] = {}
-        self._moved = False
+        self._restored = False
 
     @property
     def _known(self) -> bool:
@@ -96,32 +80,30 @@ class Footprint:
 
     def start(self, y: Tensor, x: Tensor) -> Tensor:
         """`y`, made equal to `x`."""
-        if self._moved or not self._follows(y, x):
+        if not (self._restored and self._follows(y, x)):
+            self.verify()
             y.copy_(x)
-        self._y, self._x, self._rows, self._moved = y, x, {}, False
+        self._y, self._x, self._rows, self._restored = y, x, {}, False
         self.vouch()
         return y
 
-    def inputs(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """The parameters as the leaves of a step."""
-        return [
-            self._watched(parameter) if number in self._tables else parameter.detach().requires_grad_()
-            for number, parameter in enumerate(parameters)
-        ]
-
-    def _watched(self, parameter: Tensor) -> Tensor:
-        table = _Table(parameter)
-        table.footprint = self
-        return table
+    def verify(self) -> bool:
+        """Whether `y` is as it should be, and always was. Writes through `.data` leave no other sign."""
+        if self._restored and self._known:
+            own, given = (one.numpy().view(f"i{one.element_size()}") for one in (self._y, self._x))
+            self.trusted = np.array_equal(own, given)
+        self._restored = False
+        return self.trusted
 
     def note(self, gradients: Sequence[Tensor | None]) -> bool:
         """Note the rows that a step along these gradients will change. Says whether all is still known."""
-        self._moved = True
         for table in self._tables:
             if (gradient := gradients[table]) is not None:
                 if not gradient.is_sparse:
                     return False
-                self._rows.setdefault(table, []).append(gradient._indices())
+                self._rows.setdefault(table, []).append(
+                    gradient._indices().clone()
+                )  # A model may refill its own.
         return self._known
 
     @np.errstate(all="ignore")
@@ -135,5 +117,5 @@ class Footprint:
             table, start = stretch.table(own), stretch.table(given).take(stretch.rows, 0)
             pieces.append((table.take(stretch.rows, 0) - start).reshape(1, -1))
             table[stretch.rows] = start
-        self._rows, self._moved = {}, False
+        self._restored = True
         return torch.from_numpy(np.concatenate(pieces, 1)), Support(self._size, stretches)

@@ -29,7 +29,7 @@ class _SparseLookups:
 class PlainStep:
     def __init__(self, objective: Objective) -> None:
         self.objective, self._lookups = objective, _SparseLookups()
-        for table in objective.large_tables:
+        for table in objective.large_tables if objective.device.type == "cpu" else ():
             vars(table)["forward"] = partial(self._lookups.forward, table, table.forward)
 
     def __call__(
@@ -43,10 +43,7 @@ class PlainStep:
         leaves: Sequence[Tensor],
     ) -> Tensor:
         """Give the loss, and add `seed` times each gradient to its target or overwrite the target with it."""
-        if footprint is None:
-            inputs = [parameter.detach().requires_grad_() for parameter in parameters]
-        else:
-            inputs = footprint.inputs(parameters)
+        inputs = [parameter.detach().requires_grad_() for parameter in parameters]
         self._lookups.on = True
         try:
             with torch.enable_grad():

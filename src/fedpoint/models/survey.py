@@ -43,6 +43,8 @@ class Survey:
     """Whether the objective takes gradients itself, so that it needs autograd in evaluation too."""
     table_bytes: int = 0
     """The size of the embedding tables of which a plain step touches only a few rows."""
+    writes_tables: bool = False
+    """Whether the model itself changes one of those."""
     operations: int = 0
     """The length of the backward pass, to which the time of tracing it is proportional."""
 
@@ -96,6 +98,7 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
         paddable=plain and objective.separable and _rows_are_independent(objective, leaves),
         differentiates=call.differentiates,
         table_bytes=sum(map(_entries, objective.large_tables)) * objective.layout.dtype.itemsize,
+        writes_tables=any(map(call.wrote_to, objective.table_numbers())),
         operations=call.operations,
     )
 

@@ -151,6 +151,21 @@ def unequal_data(name):
     return torch.stack(epochs), opt.rounds
 
 
+class Halving(fp.methods.Aggregator):
+    def prepare(self, updates):
+        return updates.mul_(0.5)
+
+
+def prepared_once():
+    model = scalars(a=0.0)
+    opt = fp.LocalOptimizer(model, fp.FedAvg(lr=1.0, local_steps=1, aggregate=Halving()))
+    if RANK:
+        (-model["a"]).backward()
+        opt.step()
+    opt.finish()
+    return model["a"].item()
+
+
 def last_steps():
     model = scalars(a=0.0)
     opt = fp.LocalOptimizer(model, fp.FedAvg(lr=1.0, local_steps=4), weight=(1, 3, 5)[RANK])
@@ -295,6 +310,6 @@ if __name__ == "__main__":
         "lonely save": partial(lonely_save, folder / "lonely"),
     }
     plain = [buffers, buffers_that_move_on_one_rank, collectives, last_steps, overflow_on_one_rank]
-    plain += [later_start, mismatches, traffic, hung_rank]
+    plain += [prepared_once, later_start, mismatches, traffic, hung_rank]
     report(cases | {case.__name__: case for case in plain}, folder, RANK)
     dist.destroy_process_group()

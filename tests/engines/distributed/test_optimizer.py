@@ -295,6 +295,19 @@ class Centred(fp.methods.Momentum):
         super().step(work, step)
 
 
+class Doubled(fp.methods.Momentum):
+    entrywise = True
+
+    def step(self, work, step):
+        step.direction.mul_(2)
+        super().step(work, step)
+
+
+class DoubledMomentum(fp.FedAvg):
+    def parts(self):
+        return [Doubled(0.9)]
+
+
 class CentredMomentum(fp.FedAvg):
     def parts(self):
         return [Centred(0.9)]
@@ -309,6 +322,7 @@ class CentredMomentum(fp.FedAvg):
         (fp.FedProx(local_steps=3, momentum=0.5), True),
         (fp.FedAvg(local_steps=3, clip=0.01), False),
         (fp.SAVIC(local_steps=3, scope="local", relative_floor=0.5), False),
+        (DoubledMomentum(local_steps=3), True),
         (CentredMomentum(local_steps=3), False),
     ],
 )

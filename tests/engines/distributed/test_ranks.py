@@ -73,6 +73,10 @@ def test_ranks_with_unequal_data_end_each_epoch_alike(reports, name):
     assert rounds == (6, 6, 6)
 
 
+def test_an_aggregator_prepares_an_update_once_while_another_rank_finishes(reports):
+    assert reports["prepared_once"] == [0.5] * 3
+
+
 def test_the_steps_of_an_unfinished_round_count(reports):
     assert reports["last_steps"] == [(1 * 2 + 3 * 4) / 4 + 1] * 3
 

@@ -171,9 +171,6 @@ class LoopClient:
     def workspace(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def change(self, y: Tensor, x: Tensor) -> Tensor:
-        return y.sub_(x)
-
     def batches(self, sampling: Sampling) -> Iterator[Batch]:
         for step in range(sampling.steps_for(1)):
             yield LoopBatch(self.loop, self.seed, self.round, self.rank, sampling.purpose, step, self.fresh)

@@ -30,6 +30,13 @@ class Reply(NamedTuple):
     """The bytes that stand for the update, if it travels apart."""
 
 
+class Note(NamedTuple):
+    heading: Any
+    verdict: bool | None
+    """Whether the rank's reply is finite, if it has one."""
+    packed: bool
+
+
 class Roll(NamedTuple):
     """What one collective tells of the ranks and their replies."""
 
@@ -38,8 +45,8 @@ class Roll(NamedTuple):
     reports: list[Report]
 
     @property
-    def headings(self) -> list[Any]:
-        return [report.note[0] for report in self.reports]
+    def notes(self) -> list[Note]:
+        return [Note(*report.note) for report in self.reports]
 
 
 class Heard(NamedTuple):
@@ -70,23 +77,25 @@ class Wire:
         if "update" not in entries:
             return Reply(entries, maxima, size)
         update, sent, payload = self._upload(entries["update"], state, round)
+        if not self._apart:
+            update = self.aggregator.prepare(update)
         return Reply(entries | {"update": update}, maxima, size + sent, payload)
 
     def call_roll(self, heading: Any, reply: Reply, buffers: State) -> Roll:
         """Exchange each rank's JSON `heading`, and how its reply went. It may be called again."""
         rank, verdict = self.team.rank, None
-        totals = Totals(1, Mean() if self._apart else self.aggregator, (*reply.maxima, "counters"))
+        totals = Totals(1, Mean(), (*reply.maxima, "counters"))
         if reply.entries is not None:
             verdict = totals.add(reply.entries | buffers, _TRIAL, self.weights[rank : rank + 1]) is None
             reply = reply._replace(size=reply.size + payload_bytes(buffers))
         packed = self._apart and totals.sums.pop("update", None) is not None
-        return Roll(reply, totals, gather_reports(self.team, totals, [heading, verdict, packed]))
+        return Roll(reply, totals, gather_reports(self.team, totals, Note(heading, verdict, packed)))
 
     def hear(self, roll: Roll, round: int) -> Heard:
         reply, totals, reports = roll
         self.bytes_up += reply.size
         pool(self.team, totals, reports, self._like.device)
-        _, verdicts, packed = zip(*(report.note for report in reports), strict=True)
+        _, verdicts, packed = zip(*roll.notes, strict=True)
         used, dropped = ([rank for rank, one in enumerate(verdicts) if one is kind] for kind in (True, False))
         mean = totals.means()
         if any(packed):

@@ -140,7 +140,7 @@ class Rounds:
         heading = [int(business), self.round, self.position > 0, self.new_start, moved]
         buffers = self.buffers.reply(self.buffers.named(moved)) if reply.entries else {}
         roll = self.wire.call_roll(heading, reply, buffers)
-        wishes, rounds, begun, new_start, moves = zip(*roll.headings, strict=True)
+        wishes, rounds, begun, new_start, moves = zip(*(note.heading for note in roll.notes), strict=True)
         if len(set(wishes) - {Business.FINISH}) > 1 or len(set(rounds)) > 1:
             doing = (
                 f"rank {rank} wants to {Business(wish).name.lower()} in round {round}"

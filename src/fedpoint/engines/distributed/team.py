@@ -95,9 +95,9 @@ class Team:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor of one shape, `[size, ...]`."""
-        own = tensor.to(self.device).contiguous()
         if self._group is None and not self._closed:
             return tensor[None].clone()
+        own = tensor.to(self.device).contiguous()
         everyone = own.new_empty(self.size, *own.shape)
         self._run(lambda group: group.allgather([list(everyone.unbind())], [own]))
         return everyone.to(tensor.device)

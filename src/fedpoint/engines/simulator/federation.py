@@ -1,5 +1,6 @@
 """A simulated federation: the state of its server and clients, and the course of one round."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ from fedpoint.conditions.participation import Arrivals, Buffered, Participation
 from fedpoint.data.clients import ClientData, client_weights
 from fedpoint.engines.links import Bytes, Links, lag_of, payload_bytes, server_step
 from fedpoint.engines.simulator.lanes import Lanes, LaneStore
-from fedpoint.engines.simulator.worker import Chunk, Worker
+from fedpoint.engines.simulator.worker import Worker
 from fedpoint.engines.totals import Totals
 from fedpoint.methods.aggregators import Mean
+from fedpoint.methods.local import LocalMethod
 from fedpoint.methods.protocol import Exchange, Method, State, Summary, choose
+from fedpoint.models.footprint import Support
 from fedpoint.models.layout import buffer_change
 from fedpoint.streams import Indices
 
@@ -69,8 +72,9 @@ class Federation:
         self.inbox = LaneStore(held, self.population, "the last model received")
         self._counted: tuple[Lanes | None, NDArray[np.float64]] = None, np.zeros(0)
         self._weigh(worker.data.sizes)
-        if links == Links(links.seed) and type(method.aggregator) is Mean:
-            worker.allow_short_updates()
+        summed = links == Links(links.seed) and type(method.aggregator) is Mean
+        plain = isinstance(method, LocalMethod) and method.only_descends
+        self._footprint = worker.follow_tables() if summed and plain else None
 
     def _weigh(self, sizes: Indices) -> None:
         self.sizes, self.weights = sizes, client_weights(sizes, self.weighting)
@@ -186,10 +190,20 @@ class Federation:
     def _collect(
         self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
     ) -> Totals:
+        if self._footprint is not None and self._footprint.trusted:
+            attempt = copy.deepcopy(outcome)
+            totals = self._add_replies(exchange, message, lanes, round, attempt)
+            if self._footprint.verify():
+                vars(outcome).update(vars(attempt))
+                return totals
+        return self._add_replies(exchange, message, lanes, round, outcome)
+
+    def _add_replies(
+        self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
+    ) -> Totals:
         totals = Totals(self.trials, self.method.aggregator, (*exchange.maxima, "counters"))
-        for clients, reply, state in self._replies(exchange, message, lanes, round, outcome):
-            chunk = clients.lanes
-            good = totals.add(reply, chunk.trial, chunk.weights, clients.support)
+        for chunk, reply, support, state in self._replies(exchange, message, lanes, round, outcome):
+            good = totals.add(reply, chunk.trial, chunk.weights, support)
             self.client_state.write(chunk, state, good)
             if good is not None:
                 outcome.drops.update(
@@ -199,28 +213,33 @@ class Federation:
 
     def _replies(
         self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
-    ) -> Iterator[tuple[Chunk, State, State]]:
-        """Each chunk of lanes, its reply as the server gets it, and its new state."""
+    ) -> Iterator[tuple[Lanes, State, Support | None, State]]:
+        """Each chunk of lanes, its reply as the server gets it, the support of that, and its new state."""
         current = {name: entry for name, entry in message.items() if name not in self.inbox.tensors}
         for chunk in self.worker.chunks(lanes):
             received = chunk.spread(current) | self.inbox.read(chunk)
             state = self.client_state.read(chunk)
             clients = self.worker.clients(chunk, round, received)
             method = self.method.with_numbers(chunk.spread(self.numbers))
-            reply = method.reply(exchange.name, received, state, clients)
+            if self._footprint is not None and isinstance(method, LocalMethod):
+                y = method.train(received, state, clients)["y"]
+                update, support = self._footprint.change(y, received["x"])
+                reply = {"update": update}
+            else:
+                reply, support = method.reply(exchange.name, received, state, clients), None
             size: Bytes = payload_bytes({name: entry for name, entry in reply.items() if name != "update"})
             if "update" in reply:
                 reply["update"], sent = self.links.upload(
                     reply["update"], state, chunk.stream, round, chunk.client
                 )
-                if clients.support is not None:  # A real client sends all of it.
-                    sent = clients.support.size * reply["update"].element_size()
+                if support is not None:  # A real client sends all of it.
+                    sent = support.size * reply["update"].element_size()
                 size = size + sent + self.worker.buffer_bytes
                 reply |= clients.buffers()
                 self._relate_to_server(reply, received, chunk)
             outcome.bytes_up += self._bytes(chunk, size)
             reply["loss"] = clients.mean_loss()
-            yield clients, reply, state
+            yield chunk, reply, support, state
 
     def _relate_to_server(self, reply: State, received: State, lanes: Lanes) -> None:
         """Allow for a client having started from another model than the server has now."""

@@ -43,9 +43,10 @@ class NetworkWorker(Worker):
     def compilation(self) -> str:
         return self.stepper.describe()
 
-    def allow_short_updates(self) -> None:
-        if self.plan.sparse and (tables := self.objective.table_numbers()):
-            self.stepper.footprint = Footprint(self.objective.layout, tables)
+    def follow_tables(self) -> Footprint | None:
+        if self.plan.sparse and not self.survey.writes_tables:
+            self.stepper.footprint = Footprint(self.objective.layout, self.objective.table_numbers())
+        return self.stepper.footprint
 
     def clients(self, lanes: Lanes, round: int, message: State) -> Chunk:
         self.stepper.begin(lanes.width, round)
@@ -64,12 +65,6 @@ class NetworkChunk(Chunk):
         stepper = self.worker.stepper
         y = stepper.space.models[: x.shape[0]]
         return y.copy_(x) if stepper.footprint is None else stepper.footprint.start(y, x)
-
-    def change(self, y: Tensor, x: Tensor) -> Tensor:
-        if (footprint := self.worker.stepper.footprint) is None:
-            return super().change(y, x)
-        update, self.support = footprint.change(y, x)
-        return update
 
     def buffers(self) -> State:
         width = self.lanes.width

@@ -8,6 +8,7 @@ from fedpoint.engines.simulator.execution import NEVER
 from fedpoint.engines.simulator.history import History
 from fedpoint.engines.simulator.simulation import Simulation
 from fedpoint.methods.protocol import State
+from fedpoint.models.first_call import attributes
 from fedpoint.results.result import Execution, Result
 from fedpoint.theory.federated import Schedules
 
@@ -31,14 +32,18 @@ class Replayable(Simulation):
     def can_record(self, rounds: int, most_bytes: int) -> bool:
         models = rounds // self.eval_every * sum(entry.nbytes for entry in self._models().values())
         size = models + sum(entry.nbytes for entry in self.state_dict().values())
-        return self._assembly.drift is None and size <= most_bytes
+        return self._assembly.drift is None and not self._assembly.survey.python_state and size <= most_bytes
 
     def _models(self) -> State:
         return {name: self._federation.server[name].clone() for name in self._assembly.layouts}
 
-    def record(self, every: int) -> tuple[Result, Recording]:
+    def record(self, every: int) -> tuple[Result, Recording | None]:
+        """There is no recording if training changed Python attributes, which it would not hold."""
+        before = attributes(self._assembly.objective)
         models = {record.round: self._models() for record in self if record.round % every == 0}
         result, schedules = self.result(), self._reference.schedules if self._reference else None
+        if attributes(self._assembly.objective) != before:
+            return result, None
         return result, Recording(self.state_dict(), self._history, models, result.execution, schedules)
 
     @in_plain_modes

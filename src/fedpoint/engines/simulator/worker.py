@@ -16,7 +16,7 @@ from fedpoint.engines.simulator.execution import Plan, even_width
 from fedpoint.engines.simulator.feeding import Queue, Rows, feed
 from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.methods.protocol import Batch, Method, State
-from fedpoint.models.footprint import Support
+from fedpoint.models.footprint import Footprint
 from fedpoint.streams import Keys
 
 _MOST_PLANNED_ROWS = 2**22
@@ -49,8 +49,9 @@ class Worker(ABC):
     def use(self, data: ClientData) -> None:
         self.data = data
 
-    def allow_short_updates(self) -> None:  # noqa: B027
-        """Updates are only scaled and summed, so a chunk may shorten its own to a `support`."""
+    def follow_tables(self) -> Footprint | None:
+        """Start to note which rows of large tables the plain steps touch, where that pays."""
+        return None
 
     @property
     @abstractmethod
@@ -105,18 +106,12 @@ class Worker(ABC):
 class Chunk(ABC):
     """The `Clients` that a method sees, with what the engine wants back: buffers and the losses met."""
 
-    support: Support | None = None
-    """Where the entries of the reply's "update" belong, if it is shortened."""
-
     def __init__(self, worker: Worker, lanes: Lanes, round: int) -> None:
         self.worker, self.lanes, self.round = worker, lanes, round
         self._losses: list[Tensor] = []
 
     def workspace(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
-
-    def change(self, y: Tensor, x: Tensor) -> Tensor:
-        return y.sub_(x)
 
     def buffers(self) -> State:
         return {}
