@@ -203,7 +203,7 @@ CASES = {
     "large-embedding": network(partial(networks.bag_of_words, 1_000_000), _TEXT, lr=0.5),
     "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.03),
     "groupnorm": network(partial(networks.normalized_cnn, partial(nn.GroupNorm, 4)), _IMAGES, lr=0.03),
-    "adapters": network(networks.adapted_backbone, _ROWS, lr=0.05),
+    "adapters": network(networks.adapted_backbone, _ROWS, lr=0.05)._replace(longer=25),
     "short-job": whole(short_job, 3, cold=True),
     "convex-logistic": whole(partial(convex, partial(fp.Logistic, 200), 200_000, 200, 2), 30),
     "convex-softmax": whole(_SOFTMAX, 30),

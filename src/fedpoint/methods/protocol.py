@@ -59,7 +59,10 @@ class Clients(Protocol):
     round: int
 
     def workspace(self, x: Tensor) -> Tensor:
-        """A copy of the `[N, P]` model to take local steps on, where the engine is fastest."""
+        """A copy of the `[N, P]` model to take local steps on, where the engine is fastest.
+
+        There may be gaps between its rows, which the fused kernels of `torch.optim` do not allow for.
+        """
 
     def batches(self, sampling: Sampling) -> Iterable[Batch]:
         """A batch per local step. Lanes that have fewer steps come last, and drop out."""

@@ -177,7 +177,8 @@ def generator_state(device: torch.device) -> bytes:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided
+    """Forward derivatives keep zeros that have no memory."""
+    return tensor.layout == torch.strided and not tensor._is_zerotensor()
 
 
 def _sample(tensor: Tensor) -> Tensor:
