@@ -59,6 +59,14 @@ def fresh_like(tensor: Tensor) -> Tensor:
     return fresh(tensor, *tensor.shape)
 
 
+def keep_freed_memory() -> None:
+    """Without this, each step may give its memory back to the system, and fault it in again.
+
+    glibc keeps up to twice the largest block of at most 32 MB that was ever freed, so free one, untouched.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 def on_host(tensor: Tensor) -> NDArray[Any]:
     return (tensor if tensor.is_cpu else tensor.cpu()).numpy()
 

@@ -119,7 +119,7 @@ def test_the_tracking_example_stays_within_its_guarantee():
     assert names["bound"].rms.iloc[-1] < 3 * names["observed"].iloc[-1]
 
 
-@pytest.mark.parametrize("shape, trials", [((3,), 1), ((3, 5000), 2), ((3, 30_000), 2), ((2, 30_000), 9)])
+@pytest.mark.parametrize("shape, trials", [((3,), 1), ((3, 5000), 2), ((3, 30_000), 2), ((2, 60_000), 5)])
 def test_every_step_is_measured_however_many_are_gathered(shape, trials):
     steps = 700 if trials == 1 else 4
     result = fp.iterate(lambda x: x * 0.99, np.ones(shape), steps=steps, trials=trials, fixed_point=0)
@@ -137,3 +137,19 @@ def test_a_function_may_reuse_its_output(batched, trials):
     )
     result = fp.iterate(ops.relax(halve, 0.5) @ halve, [8.0, 0.0], steps=1, trials=trials)
     assert result.x.tolist() == [[3, 0]] * trials
+
+
+@pytest.mark.parametrize("participation", [None, fp.Bernoulli(1.0)])
+@pytest.mark.parametrize(
+    "function, factor",
+    [
+        (lambda x: x.mul_(0.5), 0.5),
+        (lambda x: x, 1.0),
+        (lambda x: np.divide(x.numpy(), 2, out=x.numpy()), 0.5),
+    ],
+)
+def test_a_function_may_write_to_a_large_state(function, factor, participation):
+    operator = fp.operators.Operator(function)
+    result = fp.iterate(operator, np.ones((4, 40_000)), steps=3, trials=3, participation=participation)
+    assert_allclose(result.history.residual, 400 * (1 - factor) * factor**result.history.step)
+    assert (result.x == factor**3).all()

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fedpoint import streams
+from fedpoint.arrays import keep_freed_memory
 from fedpoint.conditions.noise import Noise
 from fedpoint.conditions.participation import Buffered, Participation, Trace
 from fedpoint.errors import InputError, NoGuarantee, check_count, check_number
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 _ENTRIES_AT_ONCE = 2**16
 _STEPS_AT_ONCE = 256
-_ENTRIES_IN_A_PART = 2**17
+_ENTRIES_IN_A_PART = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +96,7 @@ def iterate(
 def _run(setting: Setting, trials: int, seed: int) -> tuple[Tensor, Tensor]:
     """The last states, and as `[1 or 2, steps + 1, trials]` the residuals and any distances."""
     operator_at, start, steps, participation, noise, fixed_point_at, *_ = setting
+    keep_freed_memory()
     x = start.expand(trials, *start.shape).clone(memory_format=torch.contiguous_format)
     blocks = x.flatten(0, 1)
     lengths = _Lengths(x, (steps + 1) * (1 + (fixed_point_at is not None)))

@@ -16,6 +16,7 @@ Gains: TypeAlias = NDArray[np.float64] | None
 
 ROUNDING = 1e-12
 """What rounding may take from a computed norm."""
+_SLOW_TO_COPY = 2**20
 
 
 class Constants(NamedTuple):
@@ -144,7 +145,7 @@ class _OverTrials:
             return torch.stack([self._checked(x[0].clone())])
         if self.mappable and len(x) > 1:
             try:
-                return torch.vmap(self._checked)(x.clone()).detach()
+                return torch.vmap(self._checked)(_copy_on_write(x)).detach()
             except Exception:  # NumPy, branches and the like. A real fault is raised again by the loop.
                 self.mappable = False
         # Many solvers raise on NaN, so a trial that has diverged is left as it is.
@@ -163,6 +164,12 @@ class _OverTrials:
             )
         alike = result.dtype == x.dtype and result.device == x.device
         return result if alike and not result.requires_grad else result.detach().to(x)
+
+
+def _copy_on_write(x: Tensor) -> Tensor:
+    """A copy that takes no time unless something writes to it. NumPy must not share the memory."""
+    lazy = x.nbytes >= _SLOW_TO_COPY and x.is_cpu and x.is_contiguous() and x.untyped_storage().resizable()
+    return torch._lazy_clone(x) if lazy else x.clone()
 
 
 def as_floats(values: Any) -> Tensor:

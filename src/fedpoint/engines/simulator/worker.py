@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.arrays import on_device
+from fedpoint.arrays import keep_freed_memory, on_device
 from fedpoint.data.batches import BatchPlan, Sampling, plan_batches
 from fedpoint.data.clients import ClientData
 from fedpoint.engines.simulator.execution import Plan, even_width
@@ -45,6 +45,7 @@ class Worker(ABC):
         self.device, self.dtype = data.target.device, dtype
         self._known_limits: dict[int, tuple[int, int, int]] = {}
         self._queued: Place | None = None
+        keep_freed_memory()
 
     def use(self, data: ClientData) -> None:
         self.data = data
