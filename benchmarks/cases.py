@@ -99,14 +99,20 @@ def population(count: int) -> Job:
 
 
 def network(
-    make: Callable[[], nn.Module], data: Callable[[], tuple[Pair, Pair]], lr: float, cohort: int = 20
+    make: Callable[[], nn.Module],
+    data: Callable[[], tuple[Pair, Pair]],
+    lr: float,
+    cohort: int = 20,
+    kind: Callable[..., Any] = fp.FedAvg,
 ) -> Case:
     def build() -> Job:
         train, test = data()
-        method = fp.FedAvg(lr=lr, local_steps=4, batch_size=16)
+        method = kind(lr=lr, local_steps=4, batch_size=16)
         return Job(make(), fp.partition(train, 100), method, test, participation=fp.Cohort(cohort))
 
-    return Case(build, rounds=8, band=Band(0.25, 0.1), longer=5)
+    # SAVIC's later half must be past its first 100 steps, which are clamped.
+    rounds, longer = (56, 1) if kind is fp.SAVIC else (8, 5)
+    return Case(build, rounds, band=Band(0.25, 0.1), longer=longer)
 
 
 def short_job() -> Job:
@@ -153,8 +159,9 @@ _NOISES = {
 }
 _AGGREGATORS = {"median": fp.Median(), "trimmed": fp.TrimmedMean(0.1), "clipped": fp.ClippedMean(1.0)}
 _ROWS = partial(clusters, 10_000, (784,))
+_SHORT_ROWS = partial(clusters, 10_000, (20,))
 _TRAINED = {
-    "small": (partial(fp.MLP, 20, 10, 64), partial(clusters, 10_000, (20,)), 100),
+    "small": (partial(fp.MLP, 20, 10, 64), _SHORT_ROWS, 100),
     "large": (partial(fp.MLP, 784, 10, (2048, 2048)), _ROWS, 12),
     "transformer": (networks.Transformer, _TEXT, 12),
     "batchnorm": (partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, 12),
@@ -198,6 +205,10 @@ CASES = {
     "wide-transformer": network(partial(networks.Transformer, 256), _TEXT, lr=0.02, cohort=4),
     "wide-mlp": network(partial(fp.MLP, 784, 10, (1024, 1024)), _ROWS, lr=0.1),
     "lstm": _LSTM,
+    "lstm-savic": network(partial(networks.Recurrent, nn.LSTM), _TEXT, lr=1e-3, kind=fp.SAVIC),
+    "branching": network(networks.Branching, _SHORT_ROWS, lr=0.1)._replace(rounds=60),
+    "branching-savic": network(networks.Branching, _SHORT_ROWS, lr=1e-3, kind=fp.SAVIC),
+    "one-client": network(partial(fp.MLP, 20, 10, 64), _SHORT_ROWS, lr=0.1, cohort=1)._replace(rounds=400),
     "gru": network(partial(networks.Recurrent, nn.GRU), _TEXT, lr=1.0),
     "sparse-embedding": network(networks.bag_of_words, _TEXT, lr=0.5),
     "large-embedding": network(partial(networks.bag_of_words, 1_000_000), _TEXT, lr=0.5),

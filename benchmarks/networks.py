@@ -33,6 +33,18 @@ class Recurrent(nn.Module):
         return self.head(self.recurrence(self.tokens(x))[0].mean(1))
 
 
+class Branching(nn.Module):
+    """A 20-32-10 network that branches on its data, so it can be neither stacked nor traced."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.head = nn.Linear(20, 32), nn.Linear(32, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.hidden(x).relu()
+        return self.head(hidden / 2 if hidden.max() > 50 else hidden)
+
+
 def bag_of_words(words: int = 50_000) -> nn.Module:
     """A batch touches under 1% of its table."""
     return nn.Sequential(nn.EmbeddingBag(words, 32, sparse=True), nn.Linear(32, CLASSES))

@@ -98,8 +98,21 @@ class Cohort(Participation):
         return np.full(population, self.size / population)
 
     def draw(self, seed: int, trials: Indices, round: int, population: int, queue: Queue) -> Arrivals:
-        keys = streams.keys(seed, "cohort", trials, round, 0)
-        return _from_table(streams.choose(keys, np.full(len(trials), population), self.size))
+        rounds = _rounds_around(round, self.size * len(trials))
+        return _cohorts(self.size, seed, trials.tobytes(), rounds, population)[round - rounds.start]
+
+
+def _rounds_around(round: int, draws: int) -> range:
+    """The rounds to draw together. Drawing a small round on its own would be nearly all overhead."""
+    count = min(max(1, _DRAWS_AT_ONCE // draws), _ROUNDS_AT_ONCE)
+    return range(first := round - round % count, first + count)
+
+
+@lru_cache(maxsize=1)
+def _cohorts(size: int, seed: int, trials: bytes, rounds: range, population: int) -> list[Arrivals]:
+    keys = streams.keys(seed, "cohort", np.frombuffer(trials, np.int64), rounds, 0)
+    chosen = streams.choose(keys.ravel(), np.full(keys.size, population), size)
+    return [_from_table(clients) for clients in chosen.reshape(*keys.shape, size)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,14 +136,12 @@ class Bernoulli(Participation):
         return np.full(population, self.p)
 
     def draw(self, seed: int, trials: Indices, round: int, population: int, queue: Queue) -> Arrivals:
-        ahead = min(max(1, _DRAWS_AT_ONCE // (population * len(trials))), _ROUNDS_AT_ONCE)
-        first, place = round - round % ahead, round % ahead
-        return _attendance(self, seed, trials.tobytes(), range(first, first + ahead), population)[place]
+        rounds = _rounds_around(round, population * len(trials))
+        return _attendance(self, seed, trials.tobytes(), rounds, population)[round - rounds.start]
 
 
 @lru_cache(maxsize=1)
 def _attendance(rule: Bernoulli, seed: int, trials: bytes, rounds: range, population: int) -> list[Arrivals]:
-    """The cohorts of several rounds. Drawing a small round on its own would be nearly all overhead."""
     keys = streams.keys(
         seed, "cohort", np.frombuffer(trials, np.int64), rounds, np.arange(population)[:, None]
     )

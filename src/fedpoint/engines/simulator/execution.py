@@ -16,7 +16,7 @@ _STEP_THAT_FILLS_A_GPU = 2**26
 """Bytes of activations."""
 _CONVOLUTION_THAT_FILLS_A_CORE = 2**18
 _FEWEST_WORTH_STACKING = 4
-_MOST_SEQUENTIAL_LANES = 16
+_MOST_SEQUENTIAL_LANES = {"cpu": 64, "cuda": 16}
 _MOST_STACKED_LANES = 2**16 - 1
 """The longest that a CUDA grid can be on its last axes."""
 
@@ -119,13 +119,13 @@ def choose_plan(
     # Sequential lanes are computed one at a time, and share only the bookkeeping and the update rule.
     row_bytes = survey.row_bytes * (3 if on_gpu else 1) if stacked else 0
     sparse = not (stacked or on_gpu) and survey.table_bytes > max(activations, _CACHE_BYTES / 4)
-    usual = _MOST_STACKED_LANES if stacked else 1 if sparse else _MOST_SEQUENTIAL_LANES
+    usual = _MOST_STACKED_LANES if stacked else 1 if sparse else _MOST_SEQUENTIAL_LANES[device.type]
     most = chunk or usual if uniform else 1
     calls = sizes.steps * (
         math.ceil(sizes.lanes * (lane_bytes + activations) / budget) if stacked else sizes.lanes
     )
     traffic = sizes.steps * sizes.lanes * (lane_bytes + activations)
-    seconds = calls * _SECONDS_PER_CALL + traffic / _BYTES_PER_SECOND[device.type if on_gpu else "cpu"]
+    seconds = calls * _SECONDS_PER_CALL + traffic / _BYTES_PER_SECOND[device.type]
     kernels = on_gpu and stacked and survey.convolutions
     wait = _SECONDS_BEFORE_KERNELS if kernels else _SECONDS_BEFORE_TRACING
     trace_from = int(wait * max(1, survey.operations / _OPERATIONS_OF_A_SHORT_TRACE) / seconds)

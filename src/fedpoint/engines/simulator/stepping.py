@@ -98,9 +98,9 @@ class Stepper:
         if self.plan.stacked and (span.last - span.first > 1 or span.row_weights is not None):
             yield (span.first, span.last), span.batch
         else:
-            for lane in range(span.last - span.first):
-                # Detached, since a model may write to its input.
-                yield span.first + lane, [[leaf.select(0, lane).detach() for leaf in span.leaves]]
+            lanes = zip(*(leaf.unbind() for leaf in span.leaves), strict=True)
+            for lane, leaves in enumerate(lanes, span.first):
+                yield lane, [[leaf.detach() for leaf in leaves]]  # A model may write to its input.
 
     def run(self, span: Span, y: Tensor, rate: Number | None) -> Tensor:
         """The span's losses. Its gradients go to the workspace or, given a rate, descend `y` in place."""
