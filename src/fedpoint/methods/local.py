@@ -118,8 +118,7 @@ class LocalMethod(GradientMethod):
 
     @property
     def only_descends(self) -> bool:
-        """Whether a reply is no more than the change that `train` makes to "y", by plain steps."""
-        own = ("reply", "train", "begin", "stepper", "finish")
+        own = ("reply", "take_local_steps", "begin", "stepper", "finish")
         inherited = [getattr(type(self), name) is getattr(LocalMethod, name) for name in own]
         for part in self.all_parts():
             inherited += [type(part).begin is Part.begin, type(part).finish is Part.finish]
@@ -149,11 +148,10 @@ class LocalMethod(GradientMethod):
         return {"x": server["x"]} | {name: server[name] for part in self.all_parts() for name in part.sends}
 
     def reply(self, exchange: str, message: State, state: State, clients: Clients) -> State:
-        work = self.train(message, state, clients)
+        work = self.take_local_steps(message, state, clients)
         return self.finish(work, state, clients.steps(self.sampling(clients.round)))
 
-    def train(self, message: State, state: State, clients: Clients) -> Work:
-        """A round's working state after its local steps."""
+    def take_local_steps(self, message: State, state: State, clients: Clients) -> Work:
         sampling = self.sampling(clients.round)
         work = self.begin(message, state, clients.workspace(message["x"]))
         active, lanes = work, len(work["y"])

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 from torch import Tensor
 
@@ -176,6 +176,18 @@ class Method:
 
     def reply(self, exchange: str, message: State, state: State, clients: Clients) -> State:
         """The clients' work. `message` is read-only; `state` is a copy, kept only if the reply is used."""
+        raise NotImplementedError
+
+    @property
+    def only_descends(self) -> bool:
+        """Whether a reply is just what `take_local_steps` adds to the model, all by `Batch.descend`.
+
+        An engine may then work out that change itself, for only the rows of an embedding that moved.
+        """
+        return False
+
+    def take_local_steps(self, message: State, state: State, clients: Clients) -> Mapping[str, Any]:
+        """The clients' working state after a round's steps. Its "y" is their models."""
         raise NotImplementedError
 
     def update(self, exchange: str, server: State, summary: Summary) -> State:

@@ -18,7 +18,6 @@ from fedpoint.engines.simulator.lanes import Lanes, LaneStore
 from fedpoint.engines.simulator.worker import Worker
 from fedpoint.engines.totals import Totals
 from fedpoint.methods.aggregators import Mean
-from fedpoint.methods.local import LocalMethod
 from fedpoint.methods.protocol import Exchange, Method, State, Summary, choose
 from fedpoint.models.footprint import Support
 from fedpoint.models.layout import buffer_change
@@ -73,8 +72,7 @@ class Federation:
         self._counted: tuple[Lanes | None, NDArray[np.float64]] = None, np.zeros(0)
         self._weigh(worker.data.sizes)
         summed = links == Links(links.seed) and type(method.aggregator) is Mean
-        plain = isinstance(method, LocalMethod) and method.only_descends
-        self._footprint = worker.follow_tables() if summed and plain else None
+        self._footprint = worker.follow_tables() if summed and method.only_descends else None
 
     def _weigh(self, sizes: Indices) -> None:
         self.sizes, self.weights = sizes, client_weights(sizes, self.weighting)
@@ -221,8 +219,8 @@ class Federation:
             state = self.client_state.read(chunk)
             clients = self.worker.clients(chunk, round, received)
             method = self.method.with_numbers(chunk.spread(self.numbers))
-            if self._footprint is not None and isinstance(method, LocalMethod):
-                y = method.train(received, state, clients)["y"]
+            if self._footprint is not None:
+                y = method.take_local_steps(received, state, clients)["y"]
                 update, support = self._footprint.change(y, received["x"])
                 reply = {"update": update}
             else:
