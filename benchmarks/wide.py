@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks import reporting
-from benchmarks.cases import CASES, job_of
+from benchmarks.cases import CASES, Case, job_of
 from benchmarks.isolation import fresh_process
 from benchmarks.measurement import Measurement, measure
 
@@ -24,6 +24,9 @@ _SLOWEST = 1 / 1.1
 def main(arguments: list[str]) -> int:
     parser = reporting.parser("wide", __doc__, CASES)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="run the sides in turn, and keep the median pair"
+    )
     options = parser.parse_intermixed_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         print("not measured: no GPU")
@@ -61,11 +64,15 @@ def _measure_all(
             case = CASES[name]
             counts = {"fedpoint": case.longer * case.rounds, "plain": case.rounds} | options.rounds
             rounds = [counts[side if callable(case.build) else "plain"] for side in SIDES]
-            outcome: list[Measurement] | Exception = []
+            pairs: list[list[Measurement]] = []
             try:
-                for side, count in zip(SIDES, rounds, strict=True):
-                    worker = restart() if case.cold else worker
-                    outcome.append(worker.submit(_work, name, side, count, rounds[1], options).result())
+                for _ in range(options.repeats):
+                    pairs.append([])
+                    for side, count in zip(SIDES, rounds, strict=True):
+                        worker = restart() if case.cold else worker
+                        pairs[-1].append(worker.submit(_work, name, side, count, rounds[1], options).result())
+                pairs.sort(key=lambda pair: _ratio(case, *pair))
+                outcome: list[Measurement] | Exception = pairs[(len(pairs) - 1) // 2]
             except Exception as error:
                 outcome, worker = error, restart()
             yield name, outcome
@@ -78,12 +85,14 @@ def _work(name: str, side: str, rounds: int, plain_rounds: int, options: argpars
     return measure(job, side, rounds, [plain_rounds])
 
 
+def _ratio(case: Case, own: Measurement, plain: Measurement) -> float:
+    return plain.job_seconds_at(own.rounds) / own.job_seconds if case.whole else plain.round_ms / own.round_ms
+
+
 def _report(name: str, own: Measurement, plain: Measurement, base: dict[str, Any]) -> dict[str, Any]:
     case = CASES[name]
     scores = own.scores[plain.rounds], plain.scores[plain.rounds]
-    ratio = (
-        plain.job_seconds_at(own.rounds) / own.job_seconds if case.whole else plain.round_ms / own.round_ms
-    )
+    ratio = _ratio(case, own, plain)
     row = {"case": name, "ratio": ratio, "agrees": case.band.holds(*scores)}
     remarks = ["SLOWER"] * (ratio < _SLOWEST) + ["DISAGREES"] * (not row["agrees"])
     remarks += ["whole job"] * case.whole

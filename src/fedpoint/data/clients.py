@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from fedpoint.arrays import fresh, on_device, take_rows
+from fedpoint.arrays import on_device, take_rows
 from fedpoint.data import trees
 from fedpoint.errors import InputError
 from fedpoint.streams import Indices
@@ -219,7 +219,7 @@ def read_clients(clients: Any, target: Target, label: str = "Client {}") -> Clie
     columns = list(zip(*(sources[client].leaves for client in filled), strict=True))
     if any(len({leaf.shape[1:] for leaf in column}) > 1 for column in columns):
         return Streamed(sources, sizes, target, label)
-    leaves = [_joined([leaf.to(column[0].device) for leaf in column], sizes, target) for column in columns]
+    leaves = [torch.cat([leaf.to(column[0].device) for leaf in column]) for column in columns]
     return Pool(leaves, sizes, structure, target, label)
 
 
@@ -230,21 +230,10 @@ def _pool_of_pairs(clients: Sequence[Any], target: Target, label: str) -> Pool |
     columns = [[entry[place] for entry in clients] for place in range(2)]
     try:
         sizes, others = (np.array([Tensor.size(leaf, 0) for leaf in column]) for column in columns)
-        if not (sizes.all() and (sizes == others).all()):
-            return None
-        leaves = [trees.as_tensor(_joined(column, sizes, target), "") for column in columns]
+        leaves = [trees.as_tensor(torch.cat(column), "") for column in columns]
     except (TypeError, IndexError, RuntimeError, InputError):
         return None
-    return Pool(leaves, sizes, trees.PAIR, target, label)
-
-
-def _joined(column: list[Tensor], sizes: Indices, target: Target) -> Tensor:
-    """For a CPU, in the model's type and in memory from which random rows are quicker to take."""
-    first = column[0]
-    if not (first.is_floating_point() and first.is_cpu and target.device.type == "cpu"):
-        return torch.cat(column)
-    rows = fresh(torch.empty(0, dtype=target.dtype), int(sizes.sum()), *first.shape[1:])
-    return torch.cat(column, out=rows) if first.dtype == target.dtype else rows.copy_(torch.cat(column))
+    return Pool(leaves, sizes, trees.PAIR, target, label) if sizes.all() and (sizes == others).all() else None
 
 
 def _open(entry: Any, label: str, client: int) -> Any:

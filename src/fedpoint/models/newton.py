@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from fedpoint.arrays import fresh
 from fedpoint.models.block import Block
 from fedpoint.models.convex import ConvexModel
 from fedpoint.models.preconditioner import Preconditioner, inverse_or_one
@@ -108,8 +107,7 @@ def _sample(model: ConvexModel, block: Block) -> Block:
 
 def _quick_copy(model: ConvexModel, block: Block) -> Block:
     """The block in float32. Only steps are found from it, never gradients, so the optimum is as precise."""
-    x = fresh(block.x.new_empty(0, dtype=torch.float32), *block.x.shape).copy_(block.x)
-    return model.block(x, block.encoded, block.row_weights)
+    return model.block(block.x.float(), block.encoded, block.row_weights)
 
 
 def _well_conditioned(model: ConvexModel, block: Block) -> bool:

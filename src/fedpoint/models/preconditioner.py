@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fedpoint.arrays import fresh
 from fedpoint.models.block import Block, gram_matrices
 from fedpoint.models.convex import ConvexModel
 
@@ -40,11 +39,8 @@ class Preconditioner:
         new = (diagonal if coupling is None else diagonal - coupling.square())[0, 0] * block.weights
         if old is None or (new - old).abs().sum() > _TOLERATED_CHANGE * new.sum():
             alike = bool((new == new[0]).all())  # As at a start of zero.
-            distinct, width = new[: 1 if alike else None].double(), model.features + block.bias
-            inverses = fresh(block.x, len(distinct), width, width)
-            for inverse, own in zip(inverses, distinct, strict=True):
-                inverse.copy_(self._inverse(own).T)  # It is symmetric, and stored by columns.
-            self._inverses = inverses.expand(model.outputs, -1, -1)
+            inverses = [self._inverse(own) for own in new[: 1 if alike else None].double()]
+            self._inverses = torch.stack(inverses).expand(model.outputs, -1, -1)
             self._curvatures, self._uses = new, 0
 
     def _inverse(self, curvatures: Tensor) -> Tensor:
