@@ -190,3 +190,11 @@ def test_a_method_follows_the_optimum_when_client_sizes_change(kind):
 
     method = kind(lr=0.5) if kind is fp.FedGD else kind(lr=0.5, local_steps=1)
     assert_close(end([0.0], clients, method, 40), [0.75], 1e-9)
+
+
+def test_a_chunk_asks_once_for_its_number_of_steps():
+    """A function that draws at random must not give the steps and their count two answers."""
+    asked = []
+    method = fp.Scaffold(local_steps=lambda round: asked.append(round) or 2)
+    fp.simulate(network(), labelled(SIZES), method, rounds=3)
+    assert (asked.count(1), asked.count(2)) == (1, 1)

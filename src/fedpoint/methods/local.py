@@ -148,11 +148,15 @@ class LocalMethod(GradientMethod):
         return {"x": server["x"]} | {name: server[name] for part in self.all_parts() for name in part.sends}
 
     def reply(self, exchange: str, message: State, state: State, clients: Clients) -> State:
-        work = self.take_local_steps(message, state, clients)
-        return self.finish(work, state, clients.steps(self.sampling(clients.round)))
+        sampling = self.sampling(clients.round)
+        return self.finish(
+            self._work_through(sampling, message, state, clients), state, clients.steps(sampling)
+        )
 
     def take_local_steps(self, message: State, state: State, clients: Clients) -> Work:
-        sampling = self.sampling(clients.round)
+        return self._work_through(self.sampling(clients.round), message, state, clients)
+
+    def _work_through(self, sampling: Sampling, message: State, state: State, clients: Clients) -> Work:
         work = self.begin(message, state, clients.workspace(message["x"]))
         active, lanes = work, len(work["y"])
         take_step, has_columns = self.stepper(), self.first_lanes(lanes) is not self
