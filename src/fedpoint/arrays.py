@@ -59,6 +59,10 @@ def fresh_like(tensor: Tensor) -> Tensor:
     return fresh(tensor, *tensor.shape)
 
 
+def fresh_copy(tensor: Tensor) -> Tensor:
+    return fresh_like(tensor).copy_(tensor)
+
+
 def keep_freed_memory() -> None:
     """Without this, each step may give its memory back to the system, and fault it in again.
 

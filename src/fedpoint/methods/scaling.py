@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedpoint import streams
-from fedpoint.arrays import cast, fresh_like
+from fedpoint.arrays import cast, fresh_copy, fresh_like
 from fedpoint.methods.numbers import Number, as_number, is_used, square_root
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import Batch, State, Summary
@@ -137,8 +137,7 @@ class SharedScaling(Part):
         earlier = server["scaling_mass"][:, None]
         decay = self.rule.decay(steps[:, None].double())
         mass = decay * earlier + 1
-        smoothed = fresh_like(server["smoothed"]).copy_(server["smoothed"])
-        self.rule.smooth(smoothed, statistic, self.rule.share(decay, mass))
+        smoothed = self.rule.smooth(fresh_copy(server["smoothed"]), statistic, self.rule.share(decay, mass))
         scaling = self._scaling(smoothed, server["scaling"])
         if self.growth is not None:
             scaling = torch.where(earlier > 0, scaling.minimum(self.growth * server["scaling"]), scaling)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fedpoint.arrays import cast, fresh_like
+from fedpoint.arrays import cast, fresh_copy
 from fedpoint.methods.numbers import Number, add_scaled, as_number, decay_and_add
 from fedpoint.methods.part import Part, Step, Work
 from fedpoint.methods.protocol import State, Summary
@@ -43,7 +43,7 @@ class Momentum(Part):
 
     def begin(self, work: Work) -> None:
         if self.shared:
-            work["momentum"] = fresh_like(work["momentum"]).copy_(work["momentum"])
+            work["momentum"] = fresh_copy(work["momentum"])
         work["earlier_steps"] = as_number(work["elapsed"])
 
     entrywise = True

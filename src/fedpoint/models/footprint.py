@@ -101,9 +101,8 @@ class Footprint:
             if (gradient := gradients[table]) is not None:
                 if not gradient.is_sparse:
                     return False
-                self._rows.setdefault(table, []).append(
-                    gradient._indices().clone()
-                )  # A model may refill its own.
+                # A copy, since a model may refill the tensor that it looked up.
+                self._rows.setdefault(table, []).append(gradient._indices().clone())
         return self._known
 
     @np.errstate(all="ignore")

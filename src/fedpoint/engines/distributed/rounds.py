@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedpoint.arrays import fresh_like
+from fedpoint.arrays import fresh_copy
 from fedpoint.engines.distributed.batches import Loop, LoopBatch, LoopClient
 from fedpoint.engines.distributed.exchange import Heard, Reply, Roll, Wire
 from fedpoint.engines.distributed.groups import GroupSteps
@@ -88,7 +88,7 @@ class Rounds:
         self._paused = False
 
     def _begin(self) -> Work:
-        state = {name: fresh_like(entry).copy_(entry) for name, entry in self.client.items()}
+        state = {name: fresh_copy(entry) for name, entry in self.client.items()}
         return self.method.begin(self.method.send(self._training.name, self.server), state, self.flat.y)
 
     def step(self, skip: bool) -> None:

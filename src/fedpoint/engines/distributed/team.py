@@ -95,10 +95,8 @@ class Team:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor of one shape, `[size, ...]`."""
-        if self._group is None and not self._closed:
-            return tensor[None].clone()
         own = tensor.to(self.device).contiguous()
-        everyone = own.new_empty(self.size, *own.shape)
+        everyone = own.expand(self.size, *own.shape).clone(memory_format=torch.contiguous_format)
         self._run(lambda group: group.allgather([list(everyone.unbind())], [own]))
         return everyone.to(tensor.device)
 

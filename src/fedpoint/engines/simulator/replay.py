@@ -30,8 +30,8 @@ class Replayable(Simulation):
         return plan.stacked or plan.cuda_graphs or plan.trace_from != NEVER
 
     def can_record(self, rounds: int, most_bytes: int) -> bool:
-        models = rounds // self.eval_every * sum(entry.nbytes for entry in self._models().values())
-        size = models + sum(entry.nbytes for entry in self.state_dict().values())
+        models = sum(self._federation.server[name].nbytes for name in self._assembly.layouts)
+        size = rounds // self.eval_every * models + sum(entry.nbytes for entry in self.state_dict().values())
         return self._assembly.drift is None and not self._assembly.survey.python_state and size <= most_bytes
 
     def _models(self) -> State:
