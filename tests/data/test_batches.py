@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedpoint import streams
-from fedpoint.data.batches import Sampling, plan_batches
+from fedpoint.data.batches import Sampling, Timetable
 
 sizes = st.lists(st.integers(1, 40) | st.just(900), min_size=1, max_size=6).map(lambda s: sorted(s)[::-1])
 batch_sizes = st.none() | st.integers(1, 12)
@@ -14,7 +14,8 @@ batch_sizes = st.none() | st.integers(1, 12)
 def batches(sampling, sizes, first_client=0):
     """Each client's list of batches, without padding."""
     keys = streams.keys(0, "batches", 0, 0, first_client + np.arange(len(sizes)))
-    rows, counts = plan_batches(sampling, keys, np.array(sizes), 1000 * np.arange(len(sizes)))
+    timetable = Timetable(sampling, np.array(sizes))
+    rows, counts = timetable.draw(keys, 1000 * np.arange(len(sizes))), timetable.counts
     client, rows = np.divmod(rows, 1000)
     assert (client == counts.nonzero()[1][:, None]).all() and (rows < np.array(sizes)[client]).all()
     return [

@@ -35,31 +35,36 @@ class Sampling(NamedTuple):
         return self.batch_size is None or size <= self.batch_size
 
 
-class BatchPlan(NamedTuple):
-    rows: Indices
-    """`[batches, width]` row numbers: the first step's batch of each client, then the second's, and so on.
-    Padding repeats rows of the same client."""
-    counts: Indices
-    """`[steps, N]` real batch sizes; 0 once a client is done, and then it has no line in `rows`."""
+class Timetable:
+    """The batches of N clients in order of falling size, none empty. Only `draw` is random."""
 
+    def __init__(self, sampling: Sampling, sizes: Indices) -> None:
+        self.sampling, self.width = sampling, min(int(sizes[0]), sampling.batch_size or int(sizes[0]))
+        steps = sampling.steps_for(sizes)
+        step = np.arange(steps[0])[:, None]
+        counts = np.minimum(sizes, self.width) * (taken := step < steps)
+        if sampling.epochs is not None and not sampling.fresh:
+            counts = np.minimum(counts, sizes - step % (steps // sampling.epochs) * self.width)
+        self.counts: Indices = counts
+        """`[steps, N]` real batch sizes; 0 once a client is done."""
+        self.batches = int(steps.sum())
+        # The line of each step and client. Steps that a client does not take all go to a spare one.
+        line = np.where(taken, taken.cumsum().reshape(counts.shape) - 1, self.batches)
+        self._groups = [
+            (slice(first, last), sizes[first:last], line[: steps[first], first:last].T)
+            for first, last in pairwise(_like_sizes(sizes, self.width))
+        ]
 
-def plan_batches(sampling: Sampling, keys: Keys, sizes: Indices, offsets: Indices) -> BatchPlan:
-    """The batches of N clients in order of falling size, none empty, whose rows start at `offsets`."""
-    width = min(int(sizes[0]), sampling.batch_size or int(sizes[0]))
-    steps = sampling.steps_for(sizes)
-    step = np.arange(steps[0])[:, None]
-    counts = np.minimum(sizes, width) * (step < steps)
-    if sampling.epochs is not None and not sampling.fresh:
-        counts = np.minimum(counts, sizes - step % (steps // sampling.epochs) * width)
-    lines = int(steps.sum())
-    # The line of each step and client. Steps that a client does not take all go to a spare one.
-    line = np.where(step < steps, (step < steps).cumsum().reshape(counts.shape) - 1, lines)
-    rows = np.empty((lines + 1, width), np.int64)
-    for first, last in pairwise(_like_sizes(sizes, width)):
-        group, most = slice(first, last), int(steps[first])
-        drawn = _draw(sampling, keys[group], sizes[group], most, width)
-        rows[line[:most, group].T] = drawn + offsets[group, None, None]
-    return BatchPlan(rows[:-1], counts)
+    def draw(self, keys: Keys, offsets: Indices) -> Indices:
+        """`[batches, width]` row numbers, for clients whose rows start at `offsets`.
+
+        The first step's batch of each client comes first, then the second's. Padding repeats a client's rows.
+        """
+        rows = np.empty((self.batches + 1, self.width), np.int64)
+        for group, sizes, lines in self._groups:
+            drawn = _draw(self.sampling, keys[group], sizes, lines.shape[1], self.width)
+            rows[lines] = drawn + offsets[group, None, None]
+        return rows[:-1]
 
 
 def _like_sizes(sizes: Indices, width: int) -> list[int]:

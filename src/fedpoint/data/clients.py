@@ -115,6 +115,10 @@ class Pool(ClientData):
         return self.leaves
 
     @cached_property
+    def row_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves) // len(self.leaves[0])
+
+    @cached_property
     def identical(self) -> bool:
         """Whether every client holds the same rows."""
         if (self.sizes != self.sizes[0]).any():

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from fedpoint import streams
 from fedpoint.arrays import keep_freed_memory, on_device
-from fedpoint.data.batches import BatchPlan, Sampling, plan_batches
-from fedpoint.data.clients import ClientData
+from fedpoint.data.batches import Sampling, Timetable
+from fedpoint.data.clients import ClientData, Target
 from fedpoint.engines.simulator.execution import Plan, even_width
-from fedpoint.engines.simulator.feeding import Queue, Rows, feed
+from fedpoint.engines.simulator.feeding import Feeds, Queue, Rows
 from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.methods.protocol import Batch, Method, State
 from fedpoint.models.footprint import Footprint
-from fedpoint.streams import Keys
+from fedpoint.streams import Indices, Keys
 
 _MOST_PLANNED_ROWS = 2**22
 _PADDING_WORTH_A_CHUNK = 2**14
@@ -45,6 +45,7 @@ class Worker(ABC):
         self.device, self.dtype = data.target.device, dtype
         self._known_limits: dict[int, tuple[int, int, int]] = {}
         self._queued: Place | None = None
+        self._feeds = Feeds(Target(dtype, self.device))
         keep_freed_memory()
 
     def use(self, data: ClientData) -> None:
@@ -95,13 +96,14 @@ class Worker(ABC):
         )
 
     def feed(self, sampling: Sampling, lanes: Lanes, round: int) -> Iterator[Rows]:
-        def plan(lanes: Lanes) -> BatchPlan:
-            keys = self.keys(sampling.purpose, lanes, round)
-            return plan_batches(sampling, keys, lanes.sizes, self.data.offsets[lanes.client])
+        def draw(timetable: Timetable, lanes: Lanes) -> Indices:
+            return timetable.draw(self.keys(sampling.purpose, lanes, round), self.data.offsets[lanes.client])
 
-        if self._queued is not None and self._queued.lanes is lanes:
-            return self._queued.queue.feed(self.data, self._queued.number, sampling, plan)
-        return feed(self.data, plan(lanes), self.free_padding, self.dtype)
+        data, queued = self.data, self._queued
+        feed = self._feeds.get(data, sampling, lanes.sizes, self.free_padding)
+        if queued is not None and queued.lanes is lanes:
+            return feed.rows(data, queued.queue.index(data, queued.number, sampling, draw))
+        return feed.rows(data, data.index(draw(feed.timetable, lanes)))
 
 
 class Chunk(ABC):
