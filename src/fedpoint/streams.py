@@ -139,9 +139,12 @@ def _shuffle(keys: Keys, sizes: Indices, count: int) -> Indices:
 def _first_distinct(keys: Keys, sizes: Indices, count: int, spare: int = 8) -> Indices:
     """Draw with replacement and skip repeats, which are rare when `count` is far below the size."""
     drawn = (fractions(words(keys, count + count // 8 + spare)) * sizes[:, None]).astype(np.int64)
-    order = drawn.argsort(axis=1, kind="stable")
-    repeat = np.zeros(drawn.shape, bool)
-    np.put_along_axis(repeat, order[:, 1:], np.diff(np.take_along_axis(drawn, order, 1)) == 0, 1)
-    if (~repeat).sum(1).min() < count:
+    width = drawn.shape[1]
+    ranked, place = np.divmod(np.sort(drawn * width + np.arange(width), axis=1), width)
+    line, rank = (ranked[:, 1:] == ranked[:, :-1]).nonzero()
+    new = np.ones(drawn.shape, bool)
+    new[line, place[line, rank + 1]] = False
+    distinct = new.cumsum(1)
+    if distinct[:, -1].min() < count:
         return _first_distinct(keys, sizes, count, 4 * spare)
-    return np.take_along_axis(drawn, repeat.argsort(axis=1, kind="stable")[:, :count], 1)
+    return drawn[new & (distinct <= count)].reshape(-1, count)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import cast, fresh, fresh_like, is_small, lowest, on_device
+from fedpoint.arrays import fresh, fresh_like, is_small, lowest, on_device
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.models.footprint import Support
@@ -31,7 +31,17 @@ def _binned(
 
 
 def _along_rows(values: Tensor, entry: Tensor) -> Tensor:
-    return cast(values.unsqueeze(1) if entry.ndim == 2 else values, entry)
+    return values.unsqueeze(1) if entry.ndim == 2 and values.shape[0] > 1 else values
+
+
+class _InEachType(dict[torch.dtype, Tensor]):
+    """An array as a tensor of whichever type is asked for."""
+
+    def __init__(self, values: NDArray[np.float64], device: torch.device) -> None:
+        self[torch.float64] = on_device(values, device)
+
+    def __missing__(self, dtype: torch.dtype) -> Tensor:
+        return self.setdefault(dtype, self[torch.float64].to(dtype))
 
 
 class Totals:
@@ -110,8 +120,8 @@ class Totals:
 
     def _sum(self, reply: State, trial: Indices, weights: NDArray[np.float64]) -> State:
         device = next(iter(reply.values())).device
-        index, column = on_device(trial, device), on_device(weights, device)
-        sums = {}
+        index, sums = on_device(trial, device), {}
+        columns = _InEachType(weights[None] if self.trials == 1 else weights, device)
         for name, entry in reply.items():
             if name in self.maxima:
                 targets = (index[:, None] if entry.ndim == 2 else index).expand_as(entry)
@@ -119,13 +129,13 @@ class Totals:
                 peak.scatter_reduce_(0, targets, entry, "amax")
                 sums[name] = peak if name == "counters" else peak.where(entry.isfinite().all(), torch.nan)
             elif self.trials == 1:
-                sums[name] = torch.matmul(cast(column, entry)[None], entry, out=self._spare.pop(name, None))
+                sums[name] = torch.matmul(columns[entry.dtype], entry, out=self._spare.pop(name, None))
             elif (
                 entry.dtype == torch.float64 and is_small(entry) and entry.numel() <= _SHORT_ROW * len(trial)
             ):
                 sums[name] = torch.from_numpy(_binned(entry.numpy(), trial, weights, self.trials))
             else:
-                weighted = entry * _along_rows(column, entry)
+                weighted = entry * _along_rows(columns[entry.dtype], entry)
                 sums[name] = entry.new_zeros(self.trials, *entry.shape[1:]).index_add_(0, index, weighted)
         return sums
 
@@ -134,9 +144,9 @@ class Totals:
         if not self.sums:
             return {}
         device = next(iter(self.sums.values())).device
-        weight = on_device(self.weight + (self.weight == 0), device)
+        divisors = _InEachType(self.weight + (self.weight == 0), device)
         means = {
-            name: total if name in self.maxima else total.div_(_along_rows(weight, total))
+            name: total if name in self.maxima else total.div_(_along_rows(divisors[total.dtype], total))
             for name, total in self.sums.items()
         }
         if self.kept:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -81,7 +82,16 @@ class LocalMethod(GradientMethod):
         return ()
 
     def all_parts(self) -> Sequence[Part]:
+        return self._all_parts
+
+    @cached_property
+    def _all_parts(self) -> Sequence[Part]:
         return self.parts() if self.outer is None else (*self.parts(), self.outer)
+
+    def with_numbers(self, numbers: State) -> Self:
+        if (varied := super().with_numbers(numbers)) is not self:
+            vars(varied).pop("_all_parts", None)  # They hold the old numbers.
+        return varied
 
     @property
     def aggregator(self) -> Aggregator:

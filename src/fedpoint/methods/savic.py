@@ -164,9 +164,8 @@ class SAVIC(LocalMethod):
             return (Exchange("train"),)
         if not shared.accumulated:
             return Exchange("measure"), Exchange("train")
-        unmeasured = server["scaling_mass"] == 0
-        if unmeasured.any():
-            return Exchange("measure", trials=unmeasured, setup=True), Exchange("train")
+        if 0 in server["scaling_mass"].tolist():
+            return Exchange("measure", trials=server["scaling_mass"] == 0, setup=True), Exchange("train")
         return (Exchange("train"),)
 
     def send(self, exchange: str, server: State) -> State:

@@ -134,14 +134,15 @@ class SharedScaling(Part):
         )
 
     def refresh(self, server: State, statistic: Tensor, steps: Tensor) -> State:
-        earlier = server["scaling_mass"][:, None]
-        decay = self.rule.decay(steps[:, None].double())
-        mass = decay * earlier + 1
+        earlier, decay = server["scaling_mass"], self.rule.decay(as_number(steps.double()))
+        mass = decay * as_number(earlier) + 1
         smoothed = self.rule.smooth(fresh_copy(server["smoothed"]), statistic, self.rule.share(decay, mass))
         scaling = self._scaling(smoothed, server["scaling"])
         if self.growth is not None:
-            scaling = torch.where(earlier > 0, scaling.minimum(self.growth * server["scaling"]), scaling)
-        return {"scaling": scaling, "smoothed": smoothed, "scaling_mass": mass[:, 0]}
+            capped = scaling.minimum(self.growth * server["scaling"])
+            scaling = capped.where(earlier[:, None] > 0, scaling)
+        masses = mass[:, 0].to(earlier) if isinstance(mass, Tensor) else torch.full_like(earlier, mass)
+        return {"scaling": scaling, "smoothed": smoothed, "scaling_mass": masses}
 
     def _scaling(self, smoothed: Tensor, previous: Tensor) -> Tensor:
         """Entries that no batch has reached, as in an embedding, must not drag the relative floor to 0."""
@@ -151,6 +152,8 @@ class SharedScaling(Part):
         # Marks as floats: on a CPU, `count_nonzero` along an axis takes thirty times as long.
         marks = torch.ne(smoothed, 0, out=fresh_like(smoothed))
         reached = marks.sum(1, keepdim=True)
+        if smoothed.is_cpu and 2 * min(reached.tolist())[0] >= smoothed.shape[1]:
+            return rule.scaling(smoothed, out=marks)
         dilution = (smoothed.shape[1] / (2 * reached)).clamp_(min=1)
         scaling = replace(rule, relative_floor=rule.relative_floor * dilution).scaling(smoothed, out=marks)
         return scaling if smoothed.is_cpu and reached.all() else scaling.where(reached > 0, previous)
@@ -166,8 +169,9 @@ class EarlyLimit(Part):
     entrywise = True
 
     def begin(self, work: Work) -> None:
-        limit = as_number(torch.where(work["elapsed"] < _EARLY_STEPS, _EARLY_LIMIT, math.inf))
-        work["limit"] = limit if isinstance(limit, Tensor) or limit < math.inf else None
+        work["limit"] = None
+        if min(work["elapsed"].tolist()) < _EARLY_STEPS:
+            work["limit"] = as_number(torch.where(work["elapsed"] < _EARLY_STEPS, _EARLY_LIMIT, math.inf))
 
     def overwrites_gradient(self, work: Work) -> bool:
         return work["limit"] is not None

@@ -169,7 +169,8 @@ class Objective:
         for ((owner, key), *_), buffer in zip(self._buffer_slots, buffers, strict=True):
             if owner[key] is not buffer:
                 buffer.copy_(owner[key].detach())
-        return (value.reshape(()) if value.ndim else value).to(self.layout.dtype)
+        value = value.reshape(()) if value.ndim else value
+        return value if value.dtype == self.layout.dtype else value.to(self.layout.dtype)
 
     def value(self, leaves: Sequence[Tensor], row_weights: Tensor | None = None) -> Tensor:
         """What the user's functions give for a batch, with the tensors that are bound."""
