@@ -74,7 +74,8 @@ def _narrow_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
         return None
     if torch.is_autocast_enabled("cpu") or (bias is not None and bias.ndim != 1):
         return None
-    output = _NarrowProduct.apply(weight, input) if _is_tracked(input) else weight.mm(input.T)
+    own_backward = _is_tracked(input) and _is_tracked(weight) and not weight.is_complex()
+    output = _NarrowProduct.apply(weight, input) if own_backward else weight.mm(input.T)
     return (output if bias is None else output + bias[:, None]).T
 
 

@@ -126,6 +126,11 @@ class Objective:
             else nullcontext()
         )
 
+    @property
+    def coarse(self) -> bool:
+        """Whether it rounds so much that two ways of computing it cannot be compared."""
+        return self.autocast or min(dtype.itemsize for dtype in self.layout.dtypes) < 4
+
     def table_numbers(self) -> list[int]:
         """The places of the large tables among the trainable parameters."""
         owners = {id(table._parameters) for table in self.large_tables}

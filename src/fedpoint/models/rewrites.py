@@ -37,9 +37,20 @@ def _drop_unused(graph: fx.Graph) -> None:
     graph.eliminate_dead_code(lambda node: node.is_impure() or "batch_norm" in str(node.target))
 
 
+def _reshaped_in_place(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose tensor is given another shape at some point. No other tensor can stand for them."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        in_place = getattr(node.target, "_opname", "").endswith("_")
+        if in_place and (node in found or torch.Tag.inplace_view in node.target.tags):
+            found |= {node, node.args[0]}
+    return found
+
+
 def drop_idle_operations(graph: fx.Graph) -> None:
     """Remove what returns its input as it is, and what nothing uses."""
     _drop_unused(graph)
+    reshaped = _reshaped_in_place(graph)
     for node in list(graph.nodes):
         idle = node.target in (aten.detach.default, aten.alias.default)
         if node.target in _RESHAPES:
@@ -49,7 +60,7 @@ def drop_idle_operations(graph: fx.Graph) -> None:
         elif node.target is aten.mul.Scalar and node.args[1] == 1 and isinstance(node.args[1], int):
             # A product with one is also a copy, which matters if something is later changed in place.
             idle = _only_read(node)
-        if idle:
+        if idle and reshaped.isdisjoint((node, node.args[0])):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
 
@@ -64,9 +75,12 @@ def _only_read(node: fx.Node) -> bool:
 
 def join_permutations(graph: fx.Graph) -> None:
     """Make one permutation of axes, or none, out of several in a row."""
+    reshaped = _reshaped_in_place(graph)
     for node in list(graph.nodes):
         if (outer := _permutation(node)) is not None and (inner := _permutation(node.args[0])) is not None:
             source, axes = node.args[0].args[0], [inner[axis] for axis in outer]
+            if not reshaped.isdisjoint((node, source)):
+                continue
             if axes == sorted(axes):
                 node.replace_all_uses_with(source)
             else:

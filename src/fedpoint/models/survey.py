@@ -164,7 +164,7 @@ def _second_lane(objective: Objective, leaves: list[Tensor]) -> list[Tensor]:
 
 def _agrees_with_a_plain_call(objective: Objective, leaves: list[Tensor], lane: list[Tensor] | None) -> bool:
     """False only for a difference that neither rounding nor random draws explain."""
-    if objective.autocast or min(dtype.itemsize for dtype in objective.layout.dtypes) < 4:
+    if objective.coarse:
         return True
     draws = generator_state(objective.device)
     with switched_off(_dropouts(objective) if lane is None else []):
@@ -174,13 +174,19 @@ def _agrees_with_a_plain_call(objective: Objective, leaves: list[Tensor], lane: 
         if generator_state(objective.device) != draws:
             return True
         lane = lane or _second_lane(objective, leaves)
+    groups = slice(1), slice(1, len(parameters) + 1), slice(len(parameters) + 1, None)
+    return not any(
+        differs(*([one.to(seed) for one in each[part]] for each in (lane, plain))) for part in groups
+    )
+
+
+def differs(found: Sequence[Tensor], wanted: Sequence[Tensor], least: float = 0) -> bool:
+    """Whether they are further apart than rounding explains. Lengths count as `least` at least."""
+    if not wanted:
+        return False
     # With TF32 on a GPU, rounding flips enough ReLUs to move a deep network's gradient by a tenth.
-    tolerance = 1e-6 if seed.dtype == torch.float64 else 0.02 if seed.is_cpu else 0.5
-    for group in (slice(1), slice(1, len(parameters) + 1), slice(len(parameters) + 1, None)):
-        found, wanted = ([one.to(seed) for one in each[group]] for each in (lane, plain))
-        if _length(map(torch.sub, found, wanted)) > tolerance * _length(wanted):
-            return False
-    return True
+    tolerance = 1e-6 if wanted[0].dtype == torch.float64 else 0.02 if wanted[0].is_cpu else 0.5
+    return _length(map(torch.sub, found, wanted)) > tolerance * max(_length(wanted), least)
 
 
 def _length(tensors: Iterable[Tensor]) -> float:

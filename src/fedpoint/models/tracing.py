@@ -1,6 +1,7 @@
 """A gradient as a fixed list of tensor operations, which spares each step the cost of vmap and autograd."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +14,8 @@ from fedpoint.models.derivatives import LossFunction, loss_and_gradients
 from fedpoint.models.fast_layers import CHANNELS_LAST, NARROW_OUTPUTS, FastLayers, Replacements, is_thin
 from fedpoint.models.first_call import first_line
 from fedpoint.models.layout import Layout
+from fedpoint.models.objective import Objective
+from fedpoint.models.trace_check import check_trace
 
 Piece: TypeAlias = Any
 """A parameter's gradient: a tensor, or two matrices whose product it is."""
@@ -63,18 +66,30 @@ def _multiply_into(
 class TracedGradient:
     """`loss_and_gradients` for arguments of the example's shapes, with any number of lanes if stacked."""
 
-    def __init__(self, function: LossFunction, layout: Layout, example: Arguments) -> None:
+    def __init__(self, function: LossFunction, objective: Objective, example: Arguments) -> None:
         self.compiled = self.kernels = False
         self.failure = ""
         self._optimized: Any = None
-        seed = example[0]
+        seed, layout = example[0], objective.layout
         # Tracing runs the model, and must not use up the dropout masks of the step that it interrupts.
         with torch.random.fork_rng([seed.device] if seed.is_cuda else []):
             if seed.ndim == 0:
                 traces = [_trace(function, _resized(layout, example, None), CHANNELS_LAST)]
             else:
                 traces = self._trace_stacked(function, [_resized(layout, example, n) for n in _TRACED_WIDTHS])
-        self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
+            self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
+            trial = partial(
+                _resized,
+                layout,
+                (torch.ones_like(seed), *example[1:]),
+                _TRACED_WIDTHS[0] if seed.ndim else None,
+            )
+            compared = seed.is_cpu and not objective.coarse
+            check_trace(
+                lambda: loss_and_gradients(function, *trial()),
+                (lambda: _call(self.module.forward, *trial())) if compared else None,
+                seed.device,
+            )
         if seed.is_cpu:
             cpu_layers.use_quick_layers(self.module)
         if seed.is_cpu and cpu_products.BLAS_IS_NARROW:

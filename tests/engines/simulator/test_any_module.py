@@ -180,7 +180,37 @@ def shifted_in_place(m, x):
     return m.b(hidden)
 
 
+def added_to_in_place(m, x):
+    hidden = m.a(x)
+    hidden += m.up(m.down(hidden))
+    return m.b(hidden)
+
+
+def with_a_frozen_projection():
+    model = narrow(added_to_in_place)()
+    model.down, model.up = nn.Linear(4, 2).requires_grad_(False), nn.Linear(2, 4)
+    return model
+
+
+def in_frequencies():
+    return Wired(
+        lambda m, x: functional.linear(torch.fft.fft(m.a(x)), torch.view_as_complex(m.pairs)).abs(),
+        a=nn.Linear(4, 4),
+        pairs=nn.Parameter(torch.randn(3, 4, 2)),
+    )
+
+
 MODELS = {
+    "complex weights": (in_frequencies, rows),
+    "a frozen projection of what is then added to": (with_a_frozen_projection, rows),
+    "an alias reshaped in place": (
+        two_layers(lambda m, x: m.b((h := m.a(x)) * h.detach().unsqueeze_(0).sigmoid()[0])),
+        rows,
+    ),
+    "a transpose reshaped in place": (
+        two_layers(lambda m, x: m.b((h := m.a(x)) * h.detach().T.T.unsqueeze_(0).sigmoid()[0])),
+        rows,
+    ),
     "tied weights": (tied, rows),
     "a product of weights": (factored(lambda m: m.u[:64] @ m.v), rows),
     "a product with a chunk of a weight": (factored(lambda m: m.u.chunk(2)[0] @ m.v), rows),
@@ -256,6 +286,7 @@ def assert_trains_as_a_plain_loop(build, clients, monkeypatch, **options):
             result = fp.simulate(make(), clients, method, rounds=2, mode=mode, compile=compile, **options)
             try:
                 assert_same_weights(result.model, expected)
+                assert "tracing failed" not in result.execution.compilation
             except AssertionError as error:
                 raise AssertionError(f"{result.execution}\n{error}") from None
 

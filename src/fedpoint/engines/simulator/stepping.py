@@ -164,7 +164,7 @@ class Stepper:
 
     def _trace(self, function: derivatives.LossFunction, arguments: tuple[Any, ...]) -> TracedGradient | None:
         try:
-            return TracedGradient(function, self.objective.layout, arguments)
+            return TracedGradient(function, self.objective, arguments)
         except Exception as error:
             self._notes.add(f"tracing failed ({first_line(error)})")
             return None
