@@ -75,6 +75,17 @@ def on_host(tensor: Tensor) -> NDArray[Any]:
     return (tensor if tensor.is_cpu else tensor.cpu()).numpy()
 
 
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, it takes NaN for itself, and on a CPU it is as quick as memory."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    pair = [one.detach().contiguous().view(-1).view(torch.uint8) for one in (first, second)]
+    if not first.is_cpu:
+        return torch.equal(*pair)
+    word = f"u{math.gcd(first.nbytes, 8)}"
+    return np.array_equal(pair[0].numpy().view(word), pair[1].numpy().view(word))
+
+
 def cast(value: Value, like: Tensor) -> Value:
     """A tensor in the dtype of `like`; a float as it is."""
     if isinstance(value, Tensor) and value.dtype != like.dtype:

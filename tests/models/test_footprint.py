@@ -58,6 +58,11 @@ def writes_through_numpy(model, x):
     model.words.weight.detach().numpy()[500] += 1
 
 
+def writes_to_a_row_of_the_next_client(model, x):
+    model.words.weight.data[CLIENTS[2][0][0, 0]] += 1
+    return model.words(torch.full_like(x, ROWS - 1))
+
+
 def copies_itself(model, x):
     return model.words(x) + copy.deepcopy(model.words).weight.data[0]
 
@@ -150,12 +155,13 @@ def test_only_plain_steps_that_are_simply_summed_are_shortened(method, options, 
         (lambda: Words(max_norm=1.0), 0),
         (lambda: Words(writes_through_data), 3),
         (lambda: Words(writes_through_numpy), 3),
+        (lambda: Words(writes_to_a_row_of_the_next_client), 3),
         (lambda: Words(copies_itself), 6),
         (Refilling, 6),
         (Shrinking, 0),
-        (lambda: Words(writes_without_a_gradient), 4),
-        (lambda: Words(computes_its_table), 4),
-        (lambda: Words(multiplies_with_its_table), 4),
+        (lambda: Words(writes_without_a_gradient), 1),
+        (lambda: Words(computes_its_table), 1),
+        (lambda: Words(multiplies_with_its_table), 1),
         (lambda: Words(skips_a_table), 6),
         (lambda: Words(overflows), 4),
     ],

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedpoint.arrays import same_bits
 from fedpoint.models.layout import Layout
 
 _NOT_WORTH_SORTING = 2**11
@@ -41,9 +42,9 @@ class Support(NamedTuple):
             first = last
 
 
-def _joined(pieces: list[Tensor]) -> NDArray[np.int64]:
+def _joined(pieces: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
     """A repeated row is read and written twice with the same values, which does no harm."""
-    rows = torch.cat(pieces, 1).numpy()[0]
+    rows = np.concatenate(pieces)
     if len(rows) <= _NOT_WORTH_SORTING:
         return rows
     rows.sort()  # Several times faster than the hashing of `unique`.
@@ -63,8 +64,10 @@ class Footprint:
         self._y = self._x = torch.empty(0)
         self._versions: tuple[int, int] | None = None
         """Those of `y` and `x`, while they differ only in the other parameters and in the noted rows."""
-        self._rows: dict[int, list[Tensor]] = {}
-        self._restored = False
+        self._steps: dict[int, list[tuple[NDArray[np.int64], NDArray[Any]]]] = {}
+        """For each table, the rows that each step changed and what they held before."""
+        self._own: dict[int, NDArray[Any]] = {}
+        self._restored = self._unverified = False
 
     @property
     def _known(self) -> bool:
@@ -82,39 +85,50 @@ class Footprint:
         """`y`, made equal to `x`."""
         if not (self._restored and self._follows(y, x)):
             self.verify()
-            y.copy_(x)
-        self._y, self._x, self._rows, self._restored = y, x, {}, False
+            vector = y.copy_(x).numpy()[0]
+            self._own = {number: table.table(vector) for number, table in self._tables.items()}
+        self._y, self._x, self._steps, self._restored = y, x, {}, False
         self.vouch()
         return y
 
     def verify(self) -> bool:
-        """Whether `y` is as it should be, and always was. Writes through `.data` leave no other sign."""
-        if self._restored and self._known:
-            own, given = (one.numpy().view(f"i{one.element_size()}") for one in (self._y, self._x))
-            self.trusted = np.array_equal(own, given)
-        self._restored = False
+        """Whether no short update so far missed a write. Those through `.data` leave no other sign.
+
+        Taking back the steps leaves such a write in `y`. If `y` has been overwritten, there is no telling.
+        """
+        if self._unverified:
+            self.trusted = self._restored and self._known and same_bits(self._y, self._x)
+        self._restored = self._unverified = False
         return self.trusted
 
     def note(self, gradients: Sequence[Tensor | None]) -> bool:
         """Note the rows that a step along these gradients will change. Says whether all is still known."""
-        for table in self._tables:
-            if (gradient := gradients[table]) is not None:
+        if not self._known:
+            return False
+        for number, table in self._own.items():
+            if (gradient := gradients[number]) is not None:
                 if not gradient.is_sparse:
                     return False
                 # A copy, since a model may refill the tensor that it looked up.
-                self._rows.setdefault(table, []).append(gradient._indices().clone())
-        return self._known
+                rows = gradient._indices().numpy()[0].copy()
+                self._steps.setdefault(number, []).append((rows, table.take(rows, 0)))
+        return True
 
     @np.errstate(all="ignore")
     def change(self, y: Tensor, x: Tensor) -> tuple[Tensor, Support | None]:
         """`y - x`, shortened to its support if that is known. It overwrites `y`."""
-        if not (self._rows and self._follows(y, x)):
+        if not self._follows(y, x):
             return y.sub_(x), None
-        tables = [self._tables[table]._replace(rows=_joined(rows)) for table, rows in self._rows.items()]
-        own, given, pieces = y.numpy()[0], x.numpy()[0], []
-        for stretch in (stretches := self._others + tables):
-            table, start = stretch.table(own), stretch.table(given).take(stretch.rows, 0)
-            pieces.append((table.take(stretch.rows, 0) - start).reshape(1, -1))
-            table[stretch.rows] = start
-        self._restored = True
-        return torch.from_numpy(np.concatenate(pieces, 1)), Support(self._size, stretches)
+        own, given = y.numpy()[0], x.numpy()[0]
+        stretches = self._others + [
+            self._tables[number]._replace(rows=_joined([rows for rows, _ in steps]))
+            for number, steps in self._steps.items()
+        ]
+        pieces = [one.table(own).take(one.rows, 0) - one.table(given).take(one.rows, 0) for one in stretches]
+        for start, end, *_ in self._others:
+            own[start:end] = given[start:end]
+        for number, steps in self._steps.items():
+            for rows, before in reversed(steps):
+                self._own[number][rows] = before
+        self._restored = self._unverified = True
+        return torch.from_numpy(np.concatenate(pieces, None)[None]), Support(self._size, stretches)

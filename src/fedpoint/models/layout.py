@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from fedpoint.errors import InputError
 
+BUFFER_KINDS = ("buffers", "counters")
+
 
 class Layout:
     """Named tensors laid end to end, in an order that is fixed at construction."""
@@ -71,6 +73,16 @@ def buffer_layouts(buffers: Mapping[str, Tensor], dtype: torch.dtype) -> dict[st
     integers = {name: buffer for name, buffer in buffers.items() if name not in floats}
     layouts = {"buffers": Layout(floats, dtype), "counters": Layout(integers, torch.int64)}
     return {kind: layout for kind, layout in layouts.items() if layout.names}
+
+
+def require_real(buffers: Mapping[str, Tensor]) -> None:
+    """For buffers that have to travel."""
+    for name, buffer in buffers.items():
+        if buffer.is_complex():
+            raise InputError(
+                f"The model's {name} is complex, and differs between clients or trials. Store it with "
+                "torch.view_as_real."
+            )
 
 
 def buffer_change(new: Tensor, old: Tensor) -> Tensor:

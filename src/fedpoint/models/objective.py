@@ -80,6 +80,7 @@ class Objective:
 
         self.layout = trainable_layout(self.module)
         self.tensors = named_tensors(self.module)
+        self.buffer_names = [name for name, one in self.module.named_buffers() if one.layout == torch.strided]
         self._slots = _find_slots(parts, self.tensors)
         self._parameter_slots = [self._slots[name] for name in self.layout.names]
         hooks = (self.tensors[name]._backward_hooks or {} for name in self.layout.names)
@@ -104,6 +105,10 @@ class Objective:
         self.carried_names = [name for layout in self.carried.values() for name in layout.names]
         self._buffer_slots = [self._slots[name] for name in self.carried_names]
         self._buffer_dtypes = [self.tensors[name].dtype for name in self.carried_names]
+
+    def holds(self, name: str) -> bool:
+        """Whether the module still has this tensor of its own, and has not put another in its place."""
+        return all(owner[key] is self.tensors[name] for owner, key in self._slots[name])
 
     def bind(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
         self._install(self._parameter_slots, parameters, self.layout.dtypes)

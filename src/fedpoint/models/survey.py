@@ -31,6 +31,8 @@ class Survey:
     convolutions: bool = False
     moving: Sequence[str] = ()
     """The buffers and frozen parameters that training may change."""
+    still: Sequence[str] = ()
+    """Those of them that the trial calls left alone."""
     python_state: bool = False
     """Whether a call changes Python objects, which a replay of its tensor operations would miss."""
     obstacle: str | None = None
@@ -54,9 +56,8 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
 
     It draws from the global generators, so isolate them around this.
     """
-    module, tensors = objective.module, objective.tensors
-    named = (name for name, buffer in module.named_buffers() if buffer.layout == torch.strided)
-    objective.carry([name for name in named if name in tensors])
+    module = objective.module
+    objective.carry(objective.buffer_names)
     for leaves in batches:
         call = FirstCall(objective, leaves)
         if call.learns or not needs_gradient:
@@ -81,10 +82,14 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
         obstacle = _stacking_obstacle(objective, few, call.random)
         # vmap refuses whatever depends on the data, so it also vouches for a trace.
         traceable = obstacle is None or (objective.autocast and _stacks_without_autocast(objective, few))
+    seen_moving = set(moving)
     if not traceable or objective.recurrent:
         # Such a model may branch, so one call does not show all that can move. A recurrent one is traceable
         # only on a CPU, and what a checkpoint carries must not depend on the device.
-        moving = all_buffers + call.moving_parameters
+        suspects = (
+            name for name in all_buffers if name in moving or not objective.tensors[name].is_complex()
+        )
+        moving = [*suspects, *call.moving_parameters]
         objective.carry(moving)
     objective.opaque = not traceable
     plain = obstacle is None and not moving and not call.counts_rows
@@ -92,6 +97,7 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
         row_bytes=call.row_bytes,
         convolutions=any(isinstance(part, _ConvNd) for part in module.modules()),
         moving=moving,
+        still=[name for name in moving if name not in seen_moving],
         python_state=call.python_state,
         obstacle=obstacle,
         traceable=traceable,
@@ -174,10 +180,9 @@ def _agrees_with_a_plain_call(objective: Objective, leaves: list[Tensor], lane: 
         if generator_state(objective.device) != draws:
             return True
         lane = lane or _second_lane(objective, leaves)
+    found, wanted = ([one.to(seed) for one in each] for each in (lane, plain))
     groups = slice(1), slice(1, len(parameters) + 1), slice(len(parameters) + 1, None)
-    return not any(
-        differs(*([one.to(seed) for one in each[part]] for each in (lane, plain))) for part in groups
-    )
+    return not any(differs(found[group], wanted[group]) for group in groups)
 
 
 def differs(found: Sequence[Tensor], wanted: Sequence[Tensor], least: float = 0) -> bool:

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
-from fedpoint.models.layout import Layout, buffer_change, buffer_layouts, changed_buffers, trainable_layout
+from fedpoint.models.layout import (
+    Layout,
+    buffer_change,
+    buffer_layouts,
+    changed_buffers,
+    require_real,
+    trainable_layout,
+)
 
 _GPU_ALIGNMENT = 16
 
@@ -145,7 +152,8 @@ class Buffers:
     def _flat(self, tensors: State, names: Sequence[str]) -> dict[str, tuple[Layout, Tensor]]:
         if not names:
             return {}
-        layouts = buffer_layouts({name: self.agreed[name] for name in names}, self._dtype)
+        require_real(moving := {name: self.agreed[name] for name in names})
+        layouts = buffer_layouts(moving, self._dtype)
         return {
             kind: (layout, layout.flatten([tensors[name].to(self._device) for name in layout.names], 1))
             for kind, layout in layouts.items()

@@ -24,7 +24,7 @@ from fedpoint.methods.protocol import Method, State
 from fedpoint.models import labels, losses
 from fedpoint.models.convex import ConvexModel, has_closed_form
 from fedpoint.models.first_call import refusing_misfits, trial_tensors
-from fedpoint.models.layout import Layout, trainable_layout
+from fedpoint.models.layout import Layout, require_real, trainable_layout
 from fedpoint.models.objective import Objective
 from fedpoint.models.survey import Survey, survey
 
@@ -61,7 +61,19 @@ class Assembly:
             self._require_labels(self.data)
             self.survey = self._survey(method)
             self._require_fit(self.data)
-        self.objective.carry(list(dict.fromkeys([*self.survey.moving, *differing_constants(models)])))
+        differing = differing_constants(models)
+        self.varying = list(dict.fromkeys([*self.survey.moving, *differing]))
+        """The tensors beside the trainable ones that lanes may need their own copies of."""
+        require_real({name: self.objective.tensors[name] for name in self.varying})
+        # A round that changes Python objects could not be run again if one of these moved after all.
+        self.still = [
+            name for name in self.survey.still if name not in differing and not self.survey.python_state
+        ]
+        self.objective.carry(self.varying)
+
+    def share_still_buffers(self) -> None:
+        """For an engine that notices when one of them moves."""
+        self.objective.carry([name for name in self.varying if name not in self.still])
 
     def read(self, clients: Any, label: str = "Client {}") -> ClientData:
         """More data of the same kind: a test set, or the clients of a later round."""

@@ -35,7 +35,7 @@ class TrainingLoss:
 class Evaluator:
     def __init__(self, assembly: Assembly, taken_names: Iterable[str]) -> None:
         options, self.objective = assembly.options, assembly.objective
-        self.layouts, self.weighting = assembly.layouts, options.weights
+        self.assembly, self.weighting = assembly, options.weights
         metrics = dict(options.metrics or {})
         self.training_losses = [name for name, metric in metrics.items() if isinstance(metric, TrainingLoss)]
         self.metrics = {name: metric for name, metric in metrics.items() if name not in self.training_losses}
@@ -87,7 +87,7 @@ class Evaluator:
         """The first trial's metrics on each client's own test set, if there is one for each."""
         if self.test is None or not self.by_client:
             return None
-        first = {name: server[name][:1] for name in self.layouts}
+        first = {name: server[name][:1] for name in self.assembly.layouts}
         rows = {
             client: {name: value[0] for name, value in self._on_test(first, self.test, client).items()}
             for client in np.flatnonzero(self.test.sizes).tolist()
@@ -101,7 +101,7 @@ class Evaluator:
         if not self.metrics:
             return dict(zip(names, self._means(server, data, client), strict=True))
         trials = (
-            {name: server[name][trial : trial + 1] for name in self.layouts}
+            {name: server[name][trial : trial + 1] for name in self.assembly.layouts}
             for trial in range(len(server["x"]))
         )
         table = np.array([self._with_metrics(one, data, client) for one in trials])
@@ -109,9 +109,9 @@ class Evaluator:
 
     def _tensors(self, server: State, trials: int | slice) -> tuple[list[Tensor], list[Tensor]]:
         """Copies, since a model may write to its own tensors as it runs."""
-        flat = {name: server[name][trials].clone() for name in self.layouts}
+        flat = {name: server[name][trials].clone() for name in self.assembly.layouts}
         flat["x"].requires_grad_(self._autograd)
-        parameters, *buffers = (layout.views(flat[name]) for name, layout in self.layouts.items())
+        parameters, *buffers = (layout.views(flat[name]) for name, layout in self.assembly.layouts.items())
         return parameters, [buffer for group in buffers for buffer in group]
 
     @contextmanager

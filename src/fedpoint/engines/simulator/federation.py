@@ -1,8 +1,8 @@
 """A simulated federation: the state of its server and clients, and the course of one round."""
 
-import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,7 +20,7 @@ from fedpoint.engines.totals import Totals
 from fedpoint.methods.aggregators import Mean
 from fedpoint.methods.protocol import Exchange, Method, State, Summary, choose
 from fedpoint.models.footprint import Support
-from fedpoint.models.layout import buffer_change
+from fedpoint.models.layout import BUFFER_KINDS, buffer_change
 from fedpoint.streams import Indices
 
 
@@ -72,7 +72,7 @@ class Federation:
         self._counted: tuple[Lanes | None, NDArray[np.float64]] = None, np.zeros(0)
         self._weigh(worker.data.sizes)
         summed = links == Links(links.seed) and type(method.aggregator) is Mean
-        self._footprint = worker.follow_tables() if summed and method.only_descends else None
+        self.footprint = worker.follow_tables() if summed and method.only_descends else None
 
     def _weigh(self, sizes: Indices) -> None:
         self.sizes, self.weights = sizes, client_weights(sizes, self.weighting)
@@ -92,6 +92,22 @@ class Federation:
 
     def _all_client_state(self) -> State:
         return self.client_state.tensors
+
+    @contextmanager
+    def undoable(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that puts all state back to what it was before the block."""
+        server, queue = self.server, {name: entry.copy() for name, entry in self.queue.items()}
+        with self.client_state.undoable() as undo_clients, self.inbox.undoable() as undo_inbox:
+
+            def undo() -> None:
+                self.server, self.queue = server, queue
+                undo_clients()
+                undo_inbox()
+
+            yield undo
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return flags
 
     def run_round(self, round: int) -> Outcome:
         before = self.server
@@ -188,17 +204,6 @@ class Federation:
     def _collect(
         self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
     ) -> Totals:
-        if self._footprint is not None and self._footprint.trusted:
-            attempt = copy.deepcopy(outcome)
-            totals = self._add_replies(exchange, message, lanes, round, attempt)
-            if self._footprint.verify():
-                vars(outcome).update(vars(attempt))
-                return totals
-        return self._add_replies(exchange, message, lanes, round, outcome)
-
-    def _add_replies(
-        self, exchange: Exchange, message: State, lanes: Lanes, round: int, outcome: Outcome
-    ) -> Totals:
         totals = Totals(self.trials, self.method.aggregator, (*exchange.maxima, "counters"))
         for chunk, reply, support, state in self._replies(exchange, message, lanes, round, outcome):
             good = totals.add(reply, chunk.trial, chunk.weights, support)
@@ -219,9 +224,9 @@ class Federation:
             state = self.client_state.read(chunk)
             clients = self.worker.clients(chunk, round, received)
             method = self.method.with_numbers(chunk.spread(self.numbers))
-            if self._footprint is not None:
+            if self.footprint is not None:
                 y = method.take_local_steps(received, state, clients)["y"]
-                update, support = self._footprint.change(y, received["x"])
+                update, support = self.footprint.change(y, received["x"])
                 reply = {"update": update}
             else:
                 reply, support = method.reply(exchange.name, received, state, clients), None
@@ -268,18 +273,32 @@ class Federation:
         loss = on_host(mean["loss"])
         outcome.train_loss = loss if count == self.trials else np.where(heard, loss, outcome.train_loss)
 
+    def buffer_state(self) -> State:
+        """The part of the state that holds models: the server's, and those that clients last received."""
+        return _prefixed("server", self.server) | _prefixed("inbox", self.inbox.tensors)
+
     def state_dict(self) -> State:
-        groups = {
-            "server": self.server,
-            "clients": self.client_state.tensors,
-            "inbox": self.inbox.tensors,
-            "queue": {name: torch.from_numpy(entry) for name, entry in self.queue.items()},
-        }
-        return {
-            f"{group}.{name}": entry for group, entries in groups.items() for name, entry in entries.items()
-        }
+        queue = {name: torch.from_numpy(entry) for name, entry in self.queue.items()}
+        return (
+            self.buffer_state() | _prefixed("clients", self.client_state.tensors) | _prefixed("queue", queue)
+        )
+
+    def load_buffers(self, state: State) -> None:
+        """Take a state's buffers, which may be others than those held so far."""
+
+        def replaced(group: str, entries: State) -> State:
+            own = {name: entry for name, entry in entries.items() if name not in BUFFER_KINDS}
+            given = (kind for kind in BUFFER_KINDS if f"{group}.{kind}" in state)
+            return own | {
+                kind: state[f"{group}.{kind}"].to(self.server["x"].device, copy=True) for kind in given
+            }
+
+        self.server = replaced("server", self.server)
+        self.inbox.hold(replaced("inbox", self.inbox.tensors))
+        self.buffer_names = tuple(kind for kind in BUFFER_KINDS if kind in self.server)
 
     def load_state_dict(self, state: State) -> None:
+        self.load_buffers(state)
         self.server = {
             name: state[f"server.{name}"].to(entry.device, copy=True) for name, entry in self.server.items()
         }
@@ -287,3 +306,7 @@ class Federation:
             for name, table in store.tensors.items():
                 table.copy_(state[f"{group}.{name}"])
         self.queue = {name: state[f"queue.{name}"].numpy().copy() for name in self.queue}
+
+
+def _prefixed(group: str, entries: State) -> State:
+    return {f"{group}.{name}": entry for name, entry in entries.items()}

@@ -52,7 +52,7 @@ class Identity:
     def course(self) -> dict[str, Any]:
         """All that decides the run's course, except the start: a script may draw that anew each time."""
         assembly, model = self.assembly, self.assembly.models[0]
-        carried = {name for layout in assembly.layouts.values() for name in layout.names}
+        carried = {*assembly.objective.layout.names, *assembly.varying}
         return {name: value for name, value in self.settings.items() if name not in _FREE_TO_CHANGE} | {
             "architecture": describe_architecture(model),
             # A framework fills its registries with each model that a process builds.
@@ -64,13 +64,13 @@ class Identity:
         }
 
     def earlier_courses(self) -> Iterator[dict[str, Any]]:
-        """How version 0.1.0 may have described the same run."""
+        """How earlier versions may have described the same run."""
         model, objective = self.assembly.models[0], self.assembly.objective
-        course = self.course | {"model's code": digest_of_code(model, own=model)}
-        yield course
-        if not objective.carried:  # It took more models for opaque, and then stored their constant buffers.
-            stored = {name for name, buffer in model.named_buffers() if buffer.layout == torch.strided}
-            yield course | {"frozen weights": _digest_of_others(model, {*objective.layout.names, *stored})}
+        # They took more models for opaque, and then stored their constant buffers.
+        stored = {*objective.layout.names, *objective.buffer_names, *self.assembly.varying}
+        for code in (self.course["model's code"], digest_of_code(model, own=model)):
+            for frozen in (self.course["frozen weights"], _digest_of_others(model, stored)):
+                yield self.course | {"model's code": code, "frozen weights": frozen}
 
     def _digest(self, data: ClientData) -> str:
         with seeded(streams.round_key(self.assembly.options.seed, "fingerprint", 0), self.assembly.device):

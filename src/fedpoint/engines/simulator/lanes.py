@@ -1,5 +1,7 @@
 """Lanes, the (trial, client) pairs that a round works on, and the state that each keeps between rounds."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,10 +55,26 @@ class LaneStore:
         self.population = population
         for entry in list(start.values())[:1]:
             _check_fits(population * sum(one.nbytes for one in start.values()), entry.device, what)
-        self.tensors = {
-            name: entry[:, None].repeat_interleave(population, 1) for name, entry in start.items()
-        }
-        self._rows = {name: table.flatten(0, 1) for name, table in self.tensors.items()}
+        self._overwritten: list[tuple[Lanes, State]] | None = None
+        self.hold({name: entry[:, None].repeat_interleave(population, 1) for name, entry in start.items()})
+
+    def hold(self, tensors: State) -> None:
+        self.tensors, self._rows = tensors, {name: table.flatten(0, 1) for name, table in tensors.items()}
+
+    @contextmanager
+    def undoable(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that takes back the writes made in the block."""
+
+        def undo() -> None:
+            self._overwritten = None
+            for lanes, rows in reversed(overwritten):
+                self.write(lanes, rows)
+
+        overwritten = self._overwritten = []
+        try:
+            yield undo
+        finally:
+            self._overwritten = None
 
     def read(self, lanes: Lanes, *names: str) -> State:
         """A copy of the lanes' rows in the named tensors, or in all."""
@@ -69,6 +87,8 @@ class LaneStore:
         """Store the lanes' rows, or those that `keep` marks."""
         if keep is not None:
             lanes, rows = lanes.select(keep), {name: row[np.flatnonzero(keep)] for name, row in rows.items()}
+        if self._overwritten is not None and rows:
+            self._overwritten.append((lanes, self.read(lanes, *rows)))
         for name, row in rows.items():
             update_blocks(self.tensors[name], lanes.trial, lanes.client, row)
 

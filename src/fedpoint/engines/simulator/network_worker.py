@@ -37,7 +37,12 @@ class NetworkWorker(Worker):
             if survey.paddable and plan.stacked and isinstance(data, Pool):
                 self.free_padding = _BYTES_WORTH_A_TRACED_STEP // plan.row_bytes
         self.stepper = Stepper(objective, survey, plan)
-        self.buffer_bytes = sum(objective.tensors[name].nbytes for name in survey.moving)
+        self.follow_buffers()
+
+    def follow_buffers(self) -> None:
+        moving = set(self.objective.carried_names).intersection(self.survey.moving)
+        self.buffer_bytes = sum(self.objective.tensors[name].nbytes for name in moving)
+        self.stepper.start_afresh()
 
     @property
     def compilation(self) -> str:

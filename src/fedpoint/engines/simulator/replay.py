@@ -38,11 +38,13 @@ class Replayable(Simulation):
         return {name: self._federation.server[name].clone() for name in self._assembly.layouts}
 
     def record(self, every: int) -> tuple[Result, Recording | None]:
-        """There is no recording if training changed Python attributes, which it would not hold."""
-        before = attributes(self._assembly.objective)
+        """There is no recording if training changed Python attributes, which it would not hold, or if
+        more buffers came to move."""
+        objective = self._assembly.objective
+        before = attributes(objective), objective.carried_names
         models = {record.round: self._models() for record in self if record.round % every == 0}
         result, schedules = self.result(), self._reference.schedules if self._reference else None
-        if attributes(self._assembly.objective) != before:
+        if (attributes(objective), objective.carried_names) != before:
             return result, None
         return result, Recording(self.state_dict(), self._history, models, result.execution, schedules)
 

@@ -91,6 +91,10 @@ class ShardedFederation(Federation):
                 break
         return None
 
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        assert self.team is not None
+        return self.team.reduce(torch.tensor(flags, dtype=torch.int64), True).bool().tolist()
+
     def _gather(self, team: Team) -> None:
         if self._scattered:
             for rank in range(team.size):

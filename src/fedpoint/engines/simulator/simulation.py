@@ -25,6 +25,7 @@ from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.conclusion import conclude, proof
 from fedpoint.engines.simulator.evaluation import Evaluator, Values
 from fedpoint.engines.simulator.federation import Federation, Outcome
+from fedpoint.engines.simulator.guesses import Guesses
 from fedpoint.engines.simulator.history import COUNTS, ROUND_COLUMNS, History, Record
 from fedpoint.engines.simulator.identity import Identity, Keeper
 from fedpoint.engines.simulator.optimum import Reference
@@ -69,6 +70,7 @@ class Simulation(Options):
             )
         models = starting_models(self.model, self.trials, self.seed, self.chosen_device())
         self._assembly = assembly = Assembly(models, self.clients, self.method, self)
+        assembly.share_still_buffers()
         self._data, population = assembly.data, len(assembly.data.sizes)
         participation = self.participation or Participation()
         participation.check(population)
@@ -85,6 +87,7 @@ class Simulation(Options):
         if self.method.needs_constants and self._reference is not None:
             self.method = self.method.with_constants(self._reference.constants())
         self._federation = self._federate(participation)
+        self._guesses = Guesses(assembly, self._federation)
         self._stops = np.full(self._federation.trials, _RUNNING)
         self._last_rounds = np.zeros(self._federation.trials, np.int64)
         extras = ["clock"] * self._federation.asynchronous + ["distance"] * (self._certifier is not None)
@@ -167,8 +170,12 @@ class Simulation(Options):
                 if self._federation.asynchronous:
                     raise
                 return Outcome(np.zeros(self._federation.trials))
-        with self._own_randomness("training", round):
-            return self._federation.run_round(round)
+
+        def play_round() -> Outcome:
+            with self._own_randomness("training", round):
+                return self._federation.run_round(round)
+
+        return self._guesses.run(play_round)
 
     @in_plain_modes
     def _advance(self) -> None:
@@ -289,14 +296,14 @@ class Simulation(Options):
             "last_rounds": torch.from_numpy(self._last_rounds),
         }
         own |= self._reference.state_dict() if self._reference else {}
-        return own | self._federation.state_dict() | self._history.state_dict()
+        return own | self._guesses.state_dict() | self._history.state_dict()
 
     @in_plain_modes
     def load_state_dict(self, state: State) -> None:
         self._history.load_state_dict(state)
         if self._assembly.drift is not None and self._history.rounds > 1:
             self._move_to(self._history.rounds - 1)
-        self._federation.load_state_dict(state)
+        self._guesses.load_state_dict(state)
         self._start = state["start"].to(self._start.device, copy=True)
         self._stops, self._last_rounds = (state[name].numpy().copy() for name in ("stops", "last_rounds"))
         self._federation.running, self._late = self._stops == _RUNNING, None

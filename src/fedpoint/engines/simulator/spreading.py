@@ -79,7 +79,7 @@ def _orders(simulation: "Simulation") -> tuple[Any, ...]:
     if device.type == "cuda" and torch.device(simulation.device or "cuda").index is None:
         count = torch.cuda.device_count()
         devices = [f"cuda:{(device.index + offset) % count}" for offset in range(count)]
-    progress = simulation._history.rounds, simulation._federation.state_dict()
+    progress = simulation._history.rounds, simulation._guesses.state_dict()
     return simulation._assembly.models, arguments, devices, progress
 
 
@@ -96,7 +96,7 @@ def _follow(
     done, state = progress
     if callable(simulation.clients) and done > 1:
         simulation._move_to(done - 1)
-    federation.load_state_dict(state)
+    simulation._guesses.load_state_dict(state)
     with federation.working_with(connect()):
         while (round := federation.agree()) is not None:
             simulation._train(round)

@@ -39,15 +39,19 @@ class Stepper:
     def __init__(self, objective: Objective, survey: Survey, plan: Plan) -> None:
         self.objective, self.survey, self.plan = objective, survey, plan
         self.stacked = derivatives.stacked(objective)
-        self.space = Workspace(objective, 0)
         self.graphs = CudaGraphs(objective.device) if plan.cuda_graphs else None
         self._plain_step = PlainStep(objective)
         self.footprint: Footprint | None = None
-        self._traces: dict[Any, TracedGradient | None] = {}
         self._tracing = self._compiling = False
         self._notes = {plan.compile_note} - {""}
         self._round = -1
         self._surroundings: Hashable = None
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Let go of all that rests on the objective's arguments. Graphs end as the space grows again."""
+        self.space = Workspace(self.objective, 0)
+        self._traces: dict[Any, TracedGradient | None] = {}
 
     def begin(self, lanes: int, round: int) -> None:
         """Make room for a chunk, and move on to the means that start in this round."""

@@ -55,6 +55,9 @@ class Worker(ABC):
         """Start to note which rows of large tables the plain steps touch, where that pays."""
         return None
 
+    def follow_buffers(self) -> None:  # noqa: B027
+        """Take up a change in which buffers the objective carries."""
+
     @property
     @abstractmethod
     def compilation(self) -> str:
