@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations
 import fedpoint as fp
 from fedpoint.data import trees
 from fedpoint.models.objective import Objective
-from fedpoint.models.plain_step import PlainStep
+from fedpoint.models.plain_step import PlainSteps
 from fedpoint.models.survey import survey
 
 ROWS, WIDTH = 2**13, 8
@@ -39,7 +39,7 @@ def hooked():
 MODELS = {
     "plain": (lambda: Pooled(nn.Embedding(ROWS, WIDTH)), True),
     "padded": (lambda: Pooled(nn.Embedding(ROWS, WIDTH, padding_idx=2)), True),
-    "tied": (lambda: Pooled(nn.Embedding(ROWS, WIDTH), tied=True), True),
+    "tied": (lambda: Pooled(nn.Embedding(ROWS, WIDTH), tied=True), False),
     "bag": (lambda: Pooled(nn.EmbeddingBag(ROWS, WIDTH, padding_idx=2)), True),
     "bag of maxima": (lambda: Pooled(nn.EmbeddingBag(ROWS, WIDTH, mode="max")), False),
     "by frequency": (lambda: Pooled(nn.Embedding(ROWS, WIDTH, scale_grad_by_freq=True)), False),
@@ -58,7 +58,7 @@ def test_a_step_deposits_the_scaled_gradient(name, add):
     assert bool(survey(objective, iter([[x, y]]), True).table_bytes) == sparse
     parameters = [parameter.detach().clone() for parameter in model.parameters()]
     targets = copy.deepcopy(parameters)
-    loss = PlainStep(objective)(None, targets, add, torch.tensor(-0.5), parameters, [], [x, y])
+    (loss,) = PlainSteps(objective)([(targets, (torch.tensor(-0.5), parameters, [], [x, y]))], add, None)
 
     expected = functional.cross_entropy(model(x), y)
     expected.backward()

@@ -8,7 +8,7 @@ from small_federations import assert_close, assert_same_weights, labelled, plain
 from torch import nn
 
 import fedpoint as fp
-from fedpoint.models.recurrence import Stepwise
+from fedpoint.models.stackable import SpelledOut
 
 KINDS = {"gru": nn.GRU, "tanh": nn.RNN, "relu": partial(nn.RNN, nonlinearity="relu")}
 OPTIONS = [
@@ -26,7 +26,7 @@ def test_stacked_layers_give_what_pytorchs_own_give(kind, options):
     layer = seeded(lambda: KINDS[kind](4, 3, **options)).double()
     x = seeded(lambda: torch.randn(2, 5, 5, 4)).double()
     start = seeded(lambda: torch.randn(layer.num_layers * (1 + layer.bidirectional), 5, 3)).double()
-    with Stepwise():
+    with SpelledOut():
         found = seeded(lambda: torch.vmap(layer, (0, None), randomness="same")(x, start))
     for part, expected in zip(found, seeded(lambda: layer(x[1], start)), strict=True):
         assert_close(part[1].detach(), expected.detach())

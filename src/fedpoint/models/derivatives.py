@@ -6,28 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from fedpoint.models.objective import Objective
-from fedpoint.models.recurrence import Stepwise
+from fedpoint.models.stackable import SpelledOut
 
 LossFunction = Callable[..., Tensor]
 """`(parameters, buffers, leaves[, row_weights]) -> loss`, as an Objective is."""
-
-
-class _PaddingInEveryLane(TorchFunctionMode):
-    """vmap joins the lanes' embedding tables into one, where `padding_idx` holds only the first's row."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        output = function(*args, **(kwargs := kwargs or {}))
-        if function is not functional.embedding or kwargs["padding_idx"] is None:
-            return output
-        ids, table = args
-        return torch.where(ids.unsqueeze(-1) == kwargs["padding_idx"] % len(table), output.detach(), output)
 
 
 def stacked(objective: Objective) -> LossFunction:
@@ -36,11 +21,7 @@ def stacked(objective: Objective) -> LossFunction:
 
     def loss(*arguments: Any) -> Tensor:
         # Fused attention kernels cannot be stacked.
-        with (
-            sdpa_kernel(SDPBackend.MATH),
-            _PaddingInEveryLane() if objective.padding_index else nullcontext(),
-            Stepwise() if objective.recurrent else nullcontext(),
-        ):
+        with sdpa_kernel(SDPBackend.MATH), SpelledOut() if objective.spelled_out else nullcontext():
             return mapped(*arguments)
 
     return loss

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedpoint.models import lookups
+
 Replacements = Mapping[Any, Callable[..., Tensor | None]]
 """Functions to use in place of PyTorch's. Each returns None for a case that it leaves alone."""
 
@@ -38,6 +40,9 @@ def is_thin(rows: int, weight: Tensor) -> bool:
 
 CHANNELS_LAST: Replacements = {torch.conv2d: _conv2d_channels_last}
 """Both CPU and GPU kernels work on images with the channels last, and otherwise convert each time."""
+
+
+ONE_LANE: Replacements = {**CHANNELS_LAST, functional.embedding: lookups.embedding}
 
 
 class _NarrowProduct(torch.autograd.Function):
@@ -110,7 +115,7 @@ class FastLayers(TorchFunctionMode):
             function in self.replacements
             and (result := self.replacements[function](*args, **kwargs)) is not None
         ):
-            self.rearranged = True
+            self.rearranged |= function is not functional.embedding
             return result
         if not self.rearranged:
             return function(*args, **kwargs)

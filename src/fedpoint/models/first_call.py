@@ -2,9 +2,10 @@
 
 import random
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -121,11 +122,13 @@ class FirstCall:
         self.learns = bool(own) or self.reentrant
         self.own_backward = any(isinstance(node, BackwardCFunction) for node in nodes)
         lookups = [node for node in nodes if _kind(node) == "EmbeddingBackward0"]
-        self.padding_index = any(0 <= node._saved_padding_idx < 2**63 for node in lookups)
+        self.looks_up = bool(lookups)
         self.counts_rows = any(node._saved_scale_grad_by_freq for node in lookups)
         sources = (node.next_functions[0][0] for node in nodes if _kind(node) in _LOOKUPS)
         self.direct_lookups = all(_kind(source) == "AccumulateGrad" for source in sources)
         """Whether every table that is looked up is a parameter itself, and not computed from one."""
+        # Reading what the nodes have saved looks like a backward pass.
+        self.differentiates, self.lookups = self.differentiates, _lookups_alone(nodes, parameters)
         for key in reached.keys() - own:
             self._refuse_if_it_outlives_the_call(reached[key])
 
@@ -143,6 +146,29 @@ class FirstCall:
                 "and read them from that argument (in a hook, from its module). Any other tensor must be "
                 "a parameter of the model to train, or have requires_grad_(False) to stay fixed."
             )
+
+
+class Lookups(NamedTuple):
+    rows: int = 0
+    sparse: bool = True
+    """Whether they all ask for sparse gradients."""
+
+
+def _lookups_alone(nodes: set[Any], parameters: list[Tensor]) -> dict[int, Lookups]:
+    """By number, the parameters that are looked up and put to no other use."""
+    numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+    users: defaultdict[int, list[Any]] = defaultdict(list)
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if _kind(source) == "AccumulateGrad" and id(source.variable) in numbers:
+                users[numbers[id(source.variable)]].append(node)
+    return {
+        number: Lookups(sum(one._saved_indices.numel() for one in own), all(one._saved_sparse for one in own))
+        for number, own in sorted(users.items())
+        if all(
+            _kind(one) in _LOOKUPS and one.next_functions[0][0].variable is parameters[number] for one in own
+        )
+    }
 
 
 def attributes(objective: Objective) -> Any:

@@ -16,6 +16,7 @@ from fedpoint.models.copying import copy_module
 from fedpoint.models.layout import Layout, buffer_layouts, named_tensors, trainable_layout
 from fedpoint.models.losses import Loss
 from fedpoint.models.references import Watch, is_library
+from fedpoint.models.stackable import needs_spelling_out
 
 Slots = list[tuple[dict[str, Any], str]]
 """Every place where a module keeps one tensor."""
@@ -43,7 +44,7 @@ class Objective:
             )
         self.module = copy_module(model).to(device)
         self.structure, self.device, self.autocast = structure, device, autocast
-        self.custom = objective
+        self.custom, self._plain_pair = objective, structure == trees.PAIR
         self.convex = self.module if isinstance(self.module, ConvexModel) and objective is None else None
         # A user's own loss is not copied unless it must move, so that it can be retuned between rounds.
         if isinstance(loss, nn.Module) and (
@@ -55,9 +56,11 @@ class Objective:
         self.entry_loss = losses.unreduced(self.given_loss)
         self.plain_labels = False
         """Whether the loss is the plain cross-entropy of one checked label per row."""
+        self.eager = False
+        """Whether the calls are neither stacked nor traced for now, so that a fused loss is fastest."""
         self._takes_labels = losses.is_cross_entropy(self.given_loss)
         # What the survey finds out.
-        self.opaque = self.reentrant = self.swaps_data = self.padding_index = False
+        self.opaque = self.reentrant = self.swaps_data = False
         self.large_tables: Sequence[nn.Module] = ()
         """The embeddings whose gradients are best kept as the few rows that a batch looks up."""
 
@@ -77,6 +80,8 @@ class Objective:
         self._training = [part for part in parts if part.training]
         self._batch_norms = [part for part in self._training if isinstance(part, _BatchNorm)]
         self.recurrent = any(isinstance(part, nn.RNNBase) for part in parts)
+
+        self.spelled_out = any(map(needs_spelling_out, parts))
 
         self.layout = trainable_layout(self.module)
         self.tensors = named_tensors(self.module)
@@ -112,7 +117,8 @@ class Objective:
 
     def bind(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:
         self._install(self._parameter_slots, parameters, self.layout.dtypes)
-        self._install(self._buffer_slots, buffers, self._buffer_dtypes)
+        if self._buffer_slots:
+            self._install(self._buffer_slots, buffers, self._buffer_dtypes)
 
     @staticmethod
     def _install(
@@ -163,10 +169,11 @@ class Objective:
         # `tensor.data = ...` would leave the caller's memory as it was.
         homes = [(one, one.data) for one in (*parameters, *buffers)] if self.swaps_data else ()
         # A single row has no statistics of its own, so BatchNorm falls back on its running ones.
-        with (
-            self.precision(),
-            switched_off(self._batch_norms) if self._batch_norms and len(leaves[0]) == 1 else nullcontext(),
-        ):
+        lone = self._batch_norms if self._batch_norms and len(leaves[0]) == 1 else ()
+        if lone or self.autocast:
+            with self.precision(), switched_off(lone):
+                value = self.value(leaves, row_weights)
+        else:
             value = self.value(leaves, row_weights)
         for tensor, home in homes:
             if tensor.data_ptr() != home.data_ptr():
@@ -176,7 +183,7 @@ class Objective:
             raise InputError(f"The loss must be a tensor with one number, the batch's mean, not {found}.")
         if self.convex is not None:
             value = value + self.convex.l2 / 2 * sum(p.square().sum() for p in parameters)
-        for ((owner, key), *_), buffer in zip(self._buffer_slots, buffers, strict=True):
+        for ((owner, key), *_), buffer in zip(self._buffer_slots, buffers, strict=True) if buffers else ():
             if owner[key] is not buffer:
                 buffer.copy_(owner[key].detach())
         value = value.reshape(()) if value.ndim else value
@@ -187,7 +194,7 @@ class Objective:
         try:
             if self.custom is not None:
                 return self.custom(self.module, self.batch(leaves))
-            x, target = self.batch(leaves)
+            x, target = leaves if self._plain_pair else self.batch(leaves)
             return self.loss(self.module(x), target, row_weights)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
@@ -203,7 +210,7 @@ class Objective:
         return self.plain_labels or self.entry_loss is not None
 
     def loss(self, output: Tensor, target: Tensor, row_weights: Tensor | None = None) -> Tensor:
-        if self.plain_labels and self.opaque:  # It is never stacked or traced, so one fused call is fastest.
+        if self.plain_labels and (self.opaque or self.eager) and row_weights is None:
             return losses.cross_entropy(output, target)
         if self.plain_labels:
             likelihoods = losses.log_likelihoods(output, target)

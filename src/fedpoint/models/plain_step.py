@@ -1,4 +1,4 @@
-"""One lane's step on a CPU, with no more work than a hand-written loop does."""
+"""One lane's step after another on a CPU, with no more work than a hand-written loop does."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,11 +11,15 @@ from fedpoint.models import derivatives
 from fedpoint.models.footprint import Footprint
 from fedpoint.models.objective import Objective
 
+Call = tuple[Sequence[Tensor], tuple[Any, ...]]
+"""Where a lane's gradients go, and its seed, parameters, buffers, leaves and perhaps row weights."""
+
 
 class _SparseLookups:
     """A switch for the `forward` of large tables. Only a plain step can take their sparse gradients."""
 
-    on = False
+    def __init__(self) -> None:
+        self.on = False
 
     def forward(self, table: Any, forward: Callable[..., Tensor], *inputs: Any, **options: Any) -> Tensor:
         # Whatever has computed a table might refuse such a gradient too.
@@ -26,36 +30,30 @@ class _SparseLookups:
             vars(table)["sparse"] = False
 
 
-class PlainStep:
+class PlainSteps:
     def __init__(self, objective: Objective) -> None:
         self.objective, self._lookups = objective, _SparseLookups()
         for table in objective.large_tables if objective.device.type == "cpu" else ():
             vars(table)["forward"] = partial(self._lookups.forward, table, table.forward)
 
-    def __call__(
-        self,
-        footprint: Footprint | None,
-        targets: Sequence[Tensor],
-        add: bool,
-        seed: Tensor,
-        parameters: Sequence[Tensor],
-        buffers: Sequence[Tensor],
-        leaves: Sequence[Tensor],
-    ) -> Tensor:
-        """Give the loss, and add `seed` times each gradient to its target or overwrite the target with it."""
-        inputs = [parameter.detach().requires_grad_() for parameter in parameters]
-        self._lookups.on = True
+    def __call__(self, calls: Sequence[Call], add: bool, footprint: Footprint | None) -> list[Tensor]:
+        """Give each lane's loss. Its seed times each gradient is added to a target, or overwrites that."""
+        objective, losses = self.objective, []
+        self._lookups.on = objective.eager = True
         try:
             with torch.enable_grad():
-                loss = self.objective(inputs, buffers, leaves)
-                gradients = derivatives.unscaled_gradients(self.objective, loss, inputs)
+                for targets, (seed, parameters, *rest) in calls:
+                    inputs = [parameter.detach().requires_grad_() for parameter in parameters]
+                    loss = objective(inputs, *rest)
+                    gradients = derivatives.unscaled_gradients(objective, loss, inputs)
+                    noted = footprint is not None and add and footprint.note(gradients)
+                    _deposit(targets, gradients, add, seed.item())
+                    if footprint is not None and noted:
+                        footprint.vouch()
+                    losses.append(loss.detach())
         finally:
-            self._lookups.on = False
-        scale, noted = seed.item(), footprint is not None and add and footprint.note(gradients)
-        _deposit(targets, gradients, add, scale)
-        if footprint is not None and noted:
-            footprint.vouch()
-        return loss.detach()
+            self._lookups.on = objective.eager = False
+        return losses
 
 
 def _deposit(targets: Sequence[Tensor], gradients: Sequence[Tensor | None], add: bool, scale: float) -> None:

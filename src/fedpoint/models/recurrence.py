@@ -1,4 +1,4 @@
-"""GRUs and plain RNNs step by step, since vmap cannot stack PyTorch's own.
+"""GRUs, plain RNNs and recurrent cells step by step, since vmap cannot stack PyTorch's own.
 
 On a CPU those are loops of small operations too. An LSTM has a fused kernel, which stacking does not beat.
 """
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 Cell = Callable[[Tensor, Tensor, Tensor], Tensor]
 """The next state from the projected input, the projected state and the state."""
@@ -63,18 +62,32 @@ def _recur(
     return inputs.transpose(0, 1) if batch_first else inputs, torch.stack(ends)
 
 
-_STEPWISE: dict[Any, Callable[..., Any]] = {
-    torch.gru: partial(_recur, _gated),
-    torch.rnn_tanh: partial(_recur, lambda from_input, from_state, _: (from_input + from_state).tanh()),
-    torch.rnn_relu: partial(_recur, lambda from_input, from_state, _: (from_input + from_state).relu()),
+def _layers(cell: Cell, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor] | None:
+    # A packed sequence comes with its batch sizes, in place of the first states.
+    return _recur(cell, *arguments) if not options and arguments[1].is_floating_point() else None
+
+
+def _one_step(cell: Cell, inputs: Tensor, state: Tensor, *weights: Tensor) -> Tensor:
+    return cell(functional.linear(inputs, *weights[::2]), functional.linear(state, *weights[1::2]), state)
+
+
+def _lstm_step(inputs: Tensor, states: Sequence[Tensor], *weights: Tensor) -> tuple[Tensor, Tensor]:
+    gates = functional.linear(inputs, *weights[::2]) + functional.linear(states[0], *weights[1::2])
+    admit, keep, candidate, show = gates.chunk(4, -1)
+    memory = keep.sigmoid() * states[1] + admit.sigmoid() * candidate.tanh()
+    return show.sigmoid() * memory.tanh(), memory
+
+
+def _plain(activation: Callable[[Tensor], Tensor]) -> Cell:
+    return lambda from_input, from_state, _: activation(from_input + from_state)
+
+
+FORMS: dict[Any, Callable[..., Any]] = {
+    torch.gru: partial(_layers, _gated),
+    torch.rnn_tanh: partial(_layers, _plain(torch.tanh)),
+    torch.rnn_relu: partial(_layers, _plain(torch.relu)),
+    torch.gru_cell: partial(_one_step, _gated),
+    torch.rnn_tanh_cell: partial(_one_step, _plain(torch.tanh)),
+    torch.rnn_relu_cell: partial(_one_step, _plain(torch.relu)),
+    torch.lstm_cell: _lstm_step,
 }
-
-
-class Stepwise(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # A packed sequence comes with its batch sizes, in place of the first states.
-        if function in _STEPWISE and not kwargs and args[1].is_floating_point():
-            return _STEPWISE[function](*args)
-        return function(*args, **kwargs or {})

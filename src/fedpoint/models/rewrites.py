@@ -100,12 +100,17 @@ def _permutation(node: Any) -> list[int] | None:
     return axes
 
 
+def _scatters_on_zeros(node: Any) -> bool:
+    """As the gradient of a gather does, which starts from zeros of its own."""
+    if not isinstance(node, fx.Node) or node.target is not aten.scatter_add.default:
+        return False
+    zeros: Any = node.args[0]
+    return zeros.target is aten.new_zeros.default and len(zeros.users) == 1 and zeros not in node.args[1:]
+
+
 def scatter_in_place(graph: fx.Graph) -> None:
-    """The gradient of a gather starts from zeros of its own, which need no copy."""
-    for node in graph.find_nodes(op="call_function", target=aten.scatter_add.default):
-        zeros: Any = node.args[0]
-        if zeros.target is aten.new_zeros.default and len(zeros.users) == 1 and zeros not in node.args[1:]:
-            node.target = aten.scatter_add_.default
+    for node in filter(_scatters_on_zeros, graph.nodes):
+        node.target = aten.scatter_add_.default
 
 
 def match_pooling_layouts(graph: fx.Graph) -> None:
@@ -124,6 +129,18 @@ def defer_products(graph: fx.Graph) -> None:
     loss, *gradients = output.args[0]
     with graph.inserting_before(output):
         output.args = ([loss, *(_factored(graph, gradient) for gradient in gradients)],)
+    _drop_unused(graph)
+
+
+def defer_scatters(graph: fx.Graph) -> None:
+    """Return a table's gradient as the axis, places and values to add, without all its zeros."""
+    output: Any = graph.output_node()
+    output.args = (
+        [
+            node.args[1:] if _scatters_on_zeros(node) and all(map(_is_settled, node.args[2:])) else node
+            for node in output.args[0]
+        ],
+    )
     _drop_unused(graph)
 
 

@@ -15,12 +15,13 @@ from torch.nn.modules.dropout import _DropoutNd
 from fedpoint.errors import InputError
 from fedpoint.models import derivatives
 from fedpoint.models.first_call import FirstCall, first_line, generator_state, trial_tensors
+from fedpoint.models.lookups import ROWS_PER_LOOKUP
 from fedpoint.models.objective import Objective, switched_off
 
 # Beyond this a step is bound by arithmetic, and a trial with two lanes might not fit in memory.
 _LARGEST_STACKABLE_BYTES = 2**31
 _TRIAL_ROWS = 4
-_SMALLEST_SPARSE_TABLE = 2**16
+_SMALLEST_SPARSE_TABLE = 2**15
 _DISAGREES = "stacking changes the model's loss or gradient"
 
 
@@ -43,8 +44,9 @@ class Survey:
     """Whether rows of weight zero can fill up a batch without changing the result."""
     differentiates: bool = False
     """Whether the objective takes gradients itself, so that it needs autograd in evaluation too."""
+    tables: Sequence[int] = ()
+    """The numbers of the parameters of which a plain step touches only a few rows."""
     table_bytes: int = 0
-    """The size of the embedding tables of which a plain step touches only a few rows."""
     writes_tables: bool = False
     """Whether the model itself changes one of those."""
     operations: int = 0
@@ -68,13 +70,14 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
             "detach, item, argmax, NumPy or no_grad, or give the method gradient=fp.ZerothOrder()."
         )
     objective.swaps_data, objective.reentrant = call.swaps_data, call.reentrant
-    objective.padding_index = call.padding_index
+    objective.spelled_out |= call.looks_up
     all_buffers = objective.carried_names
     # A module's buffers move together, even if this batch happened to leave one as it was.
     owners = {name.rpartition(".")[0] for name in call.changed_buffers}
     moving = [name for name in all_buffers if name.rpartition(".")[0] in owners] + call.moving_parameters
     objective.carry(moving)
     objective.large_tables = _large_tables(objective, call)
+    tables = _sparsely_read(objective, call)
 
     obstacle, traceable = _evident_obstacle(objective, call), False
     if obstacle is None:
@@ -103,8 +106,9 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
         traceable=traceable,
         paddable=plain and objective.separable and _rows_are_independent(objective, leaves),
         differentiates=call.differentiates,
-        table_bytes=sum(map(_entries, objective.large_tables)) * objective.layout.dtype.itemsize,
-        writes_tables=any(map(call.wrote_to, objective.table_numbers())),
+        tables=tables,
+        table_bytes=sum(objective.layout.sizes[table] for table in tables) * objective.layout.dtype.itemsize,
+        writes_tables=any(map(call.wrote_to, tables)),
         operations=call.operations,
     )
 
@@ -125,6 +129,15 @@ def _large_tables(objective: Objective, call: FirstCall) -> list[nn.Module]:
         and _entries(part) >= _SMALLEST_SPARSE_TABLE
         and not part.scale_grad_by_freq
         and getattr(part, "mode", "") != "max"
+    ]
+
+
+def _sparsely_read(objective: Objective, call: FirstCall) -> list[int]:
+    switched, shapes = objective.table_numbers(), objective.layout.shapes
+    return [
+        number
+        for number, (rows, sparse) in call.lookups.items()
+        if (sparse or number in switched) and shapes[number][0] >= ROWS_PER_LOOKUP * rows
     ]
 
 

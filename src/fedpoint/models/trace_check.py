@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fedpoint.models.first_call import generator_state
 from fedpoint.models.survey import differs
 
-Step = Callable[[], Sequence[Any]]
-"""Gives the loss and then the gradients, each a tensor or two factors."""
+Step = Callable[[], Sequence[Tensor]]
+"""Gives the loss and then the gradients."""
 
 
 class _WithoutMasks(TorchDispatchMode):
@@ -46,6 +46,6 @@ def check_trace(eager: Step, traced: Step | None, device: torch.device) -> None:
         draws.require_untouched_generators()
         if traced is None:
             return
-        found = [piece if isinstance(piece, Tensor) else piece[0] @ piece[1] for piece in traced()]
+        found = traced()
     if not draws.random and (differs(found[:1], wanted[:1], 1e-3) or differs(found[1:], wanted[1:], 1e-3)):
         raise ValueError("its loss or gradient is not that of the eager step")

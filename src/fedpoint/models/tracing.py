@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from fedpoint.models import cpu_layers, cpu_products, rewrites
 from fedpoint.models.derivatives import LossFunction, loss_and_gradients
-from fedpoint.models.fast_layers import CHANNELS_LAST, NARROW_OUTPUTS, FastLayers, Replacements, is_thin
+from fedpoint.models.fast_layers import NARROW_OUTPUTS, ONE_LANE, FastLayers, Replacements, is_thin
 from fedpoint.models.first_call import first_line
 from fedpoint.models.layout import Layout
 from fedpoint.models.objective import Objective
 from fedpoint.models.trace_check import check_trace
 
 Piece: TypeAlias = Any
-"""A parameter's gradient: a tensor, or two matrices whose product it is."""
+"""A parameter's gradient: a tensor, two matrices whose product it is, or what `scatter_add` puts on zeros."""
 Arguments: TypeAlias = tuple[Any, ...]
 """The seed, parameters, buffers, leaves and perhaps row weights, as `loss_and_gradients` takes them."""
 
@@ -35,6 +35,8 @@ def deposit(
         if isinstance(piece, Tensor):
             plain_targets.append(target)
             plain.append(piece)
+        elif len(piece) == 3:
+            (target if add else target.zero_()).scatter_add_(*piece)
         else:
             _multiply_into(target, piece[0], piece[1], add, kernels, spare)
     if plain:
@@ -74,7 +76,7 @@ class TracedGradient:
         # Tracing runs the model, and must not use up the dropout masks of the step that it interrupts.
         with torch.random.fork_rng([seed.device] if seed.is_cuda else []):
             if seed.ndim == 0:
-                traces = [_trace(function, _resized(layout, example, None), CHANNELS_LAST)]
+                traces = [_trace(function, _resized(layout, example, None), ONE_LANE)]
             else:
                 traces = self._trace_stacked(function, [_resized(layout, example, n) for n in _TRACED_WIDTHS])
             self.module = rewrites.for_any_width(traces, _TRACED_WIDTHS)
@@ -87,7 +89,7 @@ class TracedGradient:
             compared = seed.is_cpu and not objective.coarse
             check_trace(
                 lambda: loss_and_gradients(function, *trial()),
-                (lambda: _call(self.module.forward, *trial())) if compared else None,
+                (lambda: self._whole_gradients(trial())) if compared else None,
                 seed.device,
             )
         if seed.is_cpu:
@@ -95,6 +97,12 @@ class TracedGradient:
         if seed.is_cpu and cpu_products.BLAS_IS_NARROW:
             rewrites.use_quick_products(self.module)
         self._forward = rewrites.with_direct_calls(self.module).forward
+
+    def _whole_gradients(self, arguments: Arguments) -> list[Tensor]:
+        loss, *pieces = _call(self.module.forward, *arguments)
+        gradients = [parameter.new_empty(parameter.shape) for parameter in arguments[1]]
+        deposit(gradients, pieces, False, False, None)
+        return [loss, *gradients]
 
     def _trace_stacked(self, function: LossFunction, examples: list[Arguments]) -> list[fx.GraphModule]:
         if examples[0][0].is_cuda:
@@ -181,7 +189,7 @@ def _trace(
         rewrites.match_pooling_layouts,
         rewrites.defer_products,
         *fusions,
-        *[rewrites.join_permutations, rewrites.scatter_in_place] * tensors[0].is_cpu,
+        *[rewrites.join_permutations, rewrites.defer_scatters, rewrites.scatter_in_place] * tensors[0].is_cpu,
     ):
         rewrite(module.graph)
     return module

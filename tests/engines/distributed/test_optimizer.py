@@ -210,6 +210,14 @@ def resize_a_buffer():
     opt.finish()
 
 
+def turn_a_complex_buffer():
+    model = network()
+    model.register_buffer("turn", torch.ones(2, dtype=torch.complex64))
+    opt = fp.LocalOptimizer(model, ADAMW)
+    model.turn *= 1j
+    opt.finish()
+
+
 def state_of(method):
     return fp.LocalOptimizer(network(), method).state_dict()
 
@@ -220,6 +228,7 @@ def state_of(method):
         (lambda: fp.LocalOptimizer(network().parameters(), ADAMW), "takes the model itself"),
         (lambda: fp.LocalOptimizer(nn.LazyLinear(2), ADAMW), "weight has no shape yet"),
         (resize_a_buffer, "running_mean changed its shape"),
+        (turn_a_complex_buffer, "turn is complex"),
         (lambda: fp.LocalOptimizer(network(), fp.FedGD(lr=0.1)), "local steps"),
         (lambda: fp.LocalOptimizer(network(), fp.FedAvg(local_epochs=1)), "not local_epochs"),
         (lambda: fp.LocalOptimizer(network(), ADAMW, weight=-1), "weight must be"),

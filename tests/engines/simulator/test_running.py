@@ -350,7 +350,7 @@ def test_short_last_batches_run_in_the_trace_and_change_nothing(sizes, monkeypat
     method, clients = fp.FedAvg(local_epochs=2, batch_size=4), labelled(sizes)
     expected = fp.simulate(network(), clients, method, rounds=2, mode="sequential", compile=False)
     trace_at_once(monkeypatch)
-    for eager_means in ("PlainStep.__call__", "partial"):
+    for eager_means in ("PlainSteps.__call__", "partial"):
         monkeypatch.setattr(f"fedpoint.engines.simulator.stepping.{eager_means}", None)
     result = fp.simulate(network(), clients, method, rounds=2)
     assert_close(vector(result.model), vector(expected.model))

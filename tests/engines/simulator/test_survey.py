@@ -98,7 +98,7 @@ def test_a_gradient_that_stacking_gets_wrong_is_noticed(monkeypatch):
         table = nn.Embedding(7, 4, padding_idx=int(TOKENS[0][0][0, 0]))
         return nn.Sequential(table, nn.Flatten(), nn.Dropout(), nn.Linear(20, 3)).double()
 
-    monkeypatch.setattr(derivatives, "_PaddingInEveryLane", torch.enable_grad)
+    monkeypatch.setattr(derivatives, "SpelledOut", torch.enable_grad)
     assert "changes" in survey_of(seeded(build), TOKENS).obstacle
 
 

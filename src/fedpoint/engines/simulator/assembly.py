@@ -164,7 +164,9 @@ class Assembly:
         kept = method.server_state(one) | method.client_state(one)
         vectors = sum(entry.ndim == 2 for entry in kept.values())
         steps = method.typical_steps(max(1, round(data.sizes.mean())))
-        sizes = Sizes(layout.size * layout.dtype.itemsize, vectors, self.batch, steps, lanes)
+        sizes = Sizes(
+            layout.size * layout.dtype.itemsize, vectors, self.batch, steps, lanes, method.only_descends
+        )
         if self.closed_form:
             assert self.objective.convex is not None
             plan = closed_form_plan(self.survey, sizes, self.device, options.mode, options.chunk)

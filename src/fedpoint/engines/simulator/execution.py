@@ -16,6 +16,9 @@ _STEP_THAT_FILLS_A_GPU = 2**26
 """Bytes of activations."""
 _CONVOLUTION_THAT_FILLS_A_CORE = 2**18
 _FEWEST_WORTH_STACKING = 4
+_MOST_TABLES_FOR_ONE = 4
+_BYTES_FOR_AN_OPERATION = 2**15
+"""A dense gradient of this size takes as long as one lane's call."""
 _MOST_SEQUENTIAL_LANES = {"cpu": 64, "cuda": 16}
 _MOST_STACKED_LANES = 2**16 - 1
 """The longest that a CUDA grid can be on its last axes."""
@@ -43,6 +46,7 @@ class Sizes:
     """Local steps per client and round."""
     lanes: int
     """Lanes per round, on average."""
+    only_descends: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ class Plan:
     cuda_graphs: bool = False
     compile_note: str = ""
     sparse: bool = False
-    """Whether all steps are plain ones on large tables, of which they touch few rows."""
+    """Whether a step touches so little of large tables that eager ones are best taken a lane at a time."""
+    follows_tables: bool = False
+    """Whether they are so large that a client had better skip the other rows altogether."""
 
     @property
     def mode(self) -> str:
@@ -99,6 +105,9 @@ def choose_plan(
     on_gpu = device.type == "cuda"
     budget = torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_GPU if on_gpu else _CACHE_BYTES
     lane_bytes, activations = sizes.model_bytes * sizes.state_vectors, survey.row_bytes * sizes.batch
+    tables = survey.table_bytes * (not on_gpu and survey.table_bytes > activations)
+    if sizes.only_descends:  # Such steps leave most of a table out of the cache.
+        lane_bytes -= int(tables - tables / min(max(1, sizes.steps / 4), _MOST_TABLES_FOR_ONE))
     obstacle = survey.obstacle if uniform else "the clients' rows differ in shape"
     if obstacle is not None and mode == "stacked":
         raise InputError(f"mode='stacked' cannot work, since {obstacle}. Leave mode out.")
@@ -118,8 +127,8 @@ def choose_plan(
 
     # Sequential lanes are computed one at a time, and share only the bookkeeping and the update rule.
     row_bytes = survey.row_bytes * (3 if on_gpu else 1) if stacked else 0
-    sparse = not (stacked or on_gpu) and survey.table_bytes > max(activations, _CACHE_BYTES / 4)
-    usual = _MOST_STACKED_LANES if stacked else 1 if sparse else _MOST_SEQUENTIAL_LANES[device.type]
+    followed = not stacked and tables > _CACHE_BYTES / 4
+    usual = _MOST_STACKED_LANES if stacked else 1 if followed else _MOST_SEQUENTIAL_LANES[device.type]
     most = chunk or usual if uniform else 1
     calls = sizes.steps * (
         math.ceil(sizes.lanes * (lane_bytes + activations) / budget) if stacked else sizes.lanes
@@ -131,8 +140,8 @@ def choose_plan(
     trace_from = int(wait * max(1, survey.operations / _OPERATIONS_OF_A_SHORT_TRACE) / seconds)
     # A chunk that fits a CPU's cache gains nothing from fused kernels.
     compile_from = NEVER if stacked and not on_gpu else int(_SECONDS_BEFORE_COMPILING / seconds)
-    if sparse:
-        trace_from = compile_from = NEVER  # A trace would fill in each table's whole gradient.
+    if followed:
+        trace_from = compile_from = NEVER  # Only plain steps say which rows they touch.
     if compile:
         trace_from = compile_from = 0
     traceable = survey.traceable and uniform
@@ -152,7 +161,8 @@ def choose_plan(
         compile_from=compile_from,
         cuda_graphs=on_gpu and compile is not False and not survey.python_state and uniform,
         compile_note=f"not compiled, since {obstacle}" if compile and not traceable else "",
-        sparse=sparse and trace_from == NEVER,
+        sparse=tables > survey.operations * _BYTES_FOR_AN_OPERATION,
+        follows_tables=followed and trace_from == NEVER,
     )
 
 

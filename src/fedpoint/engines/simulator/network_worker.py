@@ -49,8 +49,8 @@ class NetworkWorker(Worker):
         return self.stepper.describe()
 
     def follow_tables(self) -> Footprint | None:
-        if self.plan.sparse and not self.survey.writes_tables:
-            self.stepper.footprint = Footprint(self.objective.layout, self.objective.table_numbers())
+        if self.plan.follows_tables and not self.survey.writes_tables:
+            self.stepper.footprint = Footprint(self.objective.layout, self.survey.tables)
         return self.stepper.footprint
 
     def clients(self, lanes: Lanes, round: int, message: State) -> Chunk:

@@ -17,7 +17,7 @@ from fedpoint.models import derivatives
 from fedpoint.models.first_call import first_line
 from fedpoint.models.footprint import Footprint
 from fedpoint.models.objective import Objective
-from fedpoint.models.plain_step import PlainStep
+from fedpoint.models.plain_step import Call, PlainSteps
 from fedpoint.models.survey import Survey
 from fedpoint.models.tracing import Piece, TracedGradient, deposit
 
@@ -35,12 +35,23 @@ class Span(NamedTuple):
         return [self.leaves] if self.row_weights is None else [self.leaves, self.row_weights]
 
 
+def _split(span: Span, stacked: bool) -> list[tuple[Which, list[Any]]]:
+    """The lanes and batch of each call."""
+    if stacked:
+        return [((span.first, span.last), span.batch)]
+    # Detached, since a model may write to its input.
+    return [
+        (lane, [[leaf[place].detach() for leaf in span.leaves], *[one[place] for one in span.batch[1:]]])
+        for place, lane in enumerate(range(span.first, span.last))
+    ]
+
+
 class Stepper:
     def __init__(self, objective: Objective, survey: Survey, plan: Plan) -> None:
         self.objective, self.survey, self.plan = objective, survey, plan
         self.stacked = derivatives.stacked(objective)
         self.graphs = CudaGraphs(objective.device) if plan.cuda_graphs else None
-        self._plain_step = PlainStep(objective)
+        self._plain_steps = PlainSteps(objective)
         self.footprint: Footprint | None = None
         self._tracing = self._compiling = False
         self._notes = {plan.compile_note} - {""}
@@ -95,16 +106,11 @@ class Stepper:
 
     def calls(self, span: Span) -> Iterator[tuple[derivatives.LossFunction, Any, list[Any]]]:
         """The function, lanes and batch of each call that a span takes."""
-        for which, batch in self._split(span):
+        for which, batch in _split(span, self._stacks(span)):
             yield self.objective if isinstance(which, int) else self.stacked, as_index(which), batch
 
-    def _split(self, span: Span) -> Iterator[tuple[Which, list[Any]]]:
-        if self.plan.stacked and (span.last - span.first > 1 or span.row_weights is not None):
-            yield (span.first, span.last), span.batch
-        else:
-            lanes = zip(*(leaf.unbind() for leaf in span.leaves), strict=True)
-            for lane, leaves in enumerate(lanes, span.first):
-                yield lane, [[leaf.detach() for leaf in leaves]]  # A model may write to its input.
+    def _stacks(self, span: Span) -> bool:
+        return self.plan.stacked and (span.last - span.first > 1 or span.row_weights is not None)
 
     def run(self, span: Span, y: Tensor, rate: Number | None) -> Tensor:
         """The span's losses. Its gradients go to the workspace or, given a rate, descend `y` in place."""
@@ -126,31 +132,40 @@ class Stepper:
     def _compute(
         self, span: Span, descend: bool, y: Tensor | None = None, streams: Sequence[torch.cuda.Stream] = ()
     ) -> Tensor:
-        space, losses = self.space, []
-        for turn, (which, batch) in enumerate(self._split(span)):
-            seed, parameters, buffers = space.lanes(which)
-            parameters = parameters if y is None else space.layout.views(y[as_index(which)])
-            arguments: tuple[Any, ...] = seed, parameters, buffers, *batch
-            with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
-                program, kernels = self._program(which, arguments, y is None)
-                targets = parameters if descend else space.gradient_views(which)
-                if program is None:
-                    loss = self._plain_step(
-                        self.footprint if y is None else None, targets, descend, *arguments
-                    )
-                else:
+        stacked = self._stacks(span)
+        calls = self._calls(span, stacked, descend, y)
+        program, kernels = self._program(calls[0][1], y is None)
+        if stacked and program is None:
+            calls = self._calls(span, False, descend, y)
+        if program is None:
+            losses = self._plain_steps(calls, descend, self.footprint if y is None else None)
+        else:
+            losses, spare = [], self.space.spare if self.plan.stacked else None
+            for turn, (targets, arguments) in enumerate(calls):
+                with torch.cuda.stream(streams[turn % len(streams)]) if streams else nullcontext():
                     loss, *pieces = program(*arguments)
-                    deposit(targets, pieces, descend, kernels, space.spare if self.plan.stacked else None)
-            losses.append(loss)
+                    deposit(targets, pieces, descend, kernels, spare)
+                losses.append(loss)
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)
-        return losses[0] if losses[0].ndim else torch.stack(losses)
+        if len(losses) > 1:
+            return torch.stack(losses)
+        return losses[0] if losses[0].ndim else losses[0].unsqueeze(0)
+
+    def _calls(self, span: Span, stacked: bool, descend: bool, y: Tensor | None) -> list[Call]:
+        space, calls = self.space, list[Call]()
+        for which, batch in _split(span, stacked):
+            seed, parameters, buffers = space.lanes(which)
+            parameters = parameters if y is None else space.layout.views(y[as_index(which)])
+            targets = parameters if descend else space.gradient_views(which)
+            calls.append((targets, (seed, parameters, buffers, *batch)))
+        return calls
 
     def _program(
-        self, which: Which, arguments: tuple[Any, ...], in_workspace: bool
+        self, arguments: tuple[Any, ...], in_workspace: bool
     ) -> tuple[Callable[..., Sequence[Piece]] | None, bool]:
-        """What gives these lanes' loss and gradients, or None for a plain step, and whether Triton runs."""
-        single = isinstance(which, int)
+        """What gives such lanes' loss and gradients, or None for a plain step, and whether Triton runs."""
+        single = not arguments[0].ndim
         function = self.objective if single else self.stacked
         leaves = arguments[3]
         # Only full batches are traced: they are nearly all the work, and each size needs its own trace.
@@ -162,7 +177,7 @@ class Stepper:
                 lanes = 1 if single else leaves[0].shape[0]
                 compiled = self._compiling and self.plan.compiles(lanes)
                 return (trace.compiled_call if compiled else trace), trace.kernels
-        if single and arguments[0].is_cpu:
+        if (single or self.plan.sparse) and arguments[0].is_cpu:
             return None, False
         return partial(derivatives.loss_and_gradients, function), False
 
