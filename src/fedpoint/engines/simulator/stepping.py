@@ -39,11 +39,11 @@ def _split(span: Span, stacked: bool) -> list[tuple[Which, list[Any]]]:
     """The lanes and batch of each call."""
     if stacked:
         return [((span.first, span.last), span.batch)]
-    # Detached, since a model may write to its input.
-    return [
-        (lane, [[leaf[place].detach() for leaf in span.leaves], *[one[place] for one in span.batch[1:]]])
-        for place, lane in enumerate(range(span.first, span.last))
-    ]
+    # Ordinary views could not take a model's writes to its input.
+    pieces = (leaf.flatten(0, 1).unsafe_split(leaf.shape[1]) for leaf in span.leaves)
+    weights = [] if span.row_weights is None else [span.row_weights.unbind()]
+    batches = zip(map(list, zip(*pieces, strict=True)), *weights, strict=True)
+    return list(enumerate(map(list, batches), span.first))
 
 
 class Stepper:
