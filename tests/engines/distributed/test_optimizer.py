@@ -9,6 +9,7 @@ import torch.distributed as dist
 from engines.distributed.problems import clients, network, train, weights
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import fedpoint as fp
 from fedpoint.engines.distributed import slices
@@ -53,6 +54,69 @@ def test_groups_and_a_scheduler_act_as_in_pytorch(method, reference):
             scheduler.step()
     assert_same(own, other)
     assert torch.equal(own[2].bias, network()[2].bias)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda opt, hook: register_optimizer_step_pre_hook(hook),
+        lambda opt, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_a_step_hook_runs_once_a_step_while_it_is_registered(register):
+    model, calls = network(), []
+    opt = fp.LocalOptimizer(model, ADAMW)
+    train(model, opt, DATA, 1)
+    with register(opt, lambda optimizer, args, kwargs: calls.append(optimizer)):
+        train(model, opt, DATA, 2)
+    train(model, opt, DATA, 1)
+    assert calls == [opt, opt]
+
+
+def test_the_profiler_sees_each_step():
+    model = network()
+    opt = fp.LocalOptimizer(model, ADAMW)
+    with torch.autograd.profiler.profile() as profile:
+        train(model, opt, DATA, 2)
+    assert [event.name for event in profile.function_events].count("Optimizer.step#LocalOptimizer.step") == 2
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_step_leaves_the_grad_mode_as_it_was(enabled):
+    model = network()
+    opt = fp.LocalOptimizer(model, ADAMW)
+    with torch.set_grad_enabled(enabled):
+        opt.step(lambda: loss_of(model))
+        assert torch.is_grad_enabled() == enabled
+        with pytest.raises(ZeroDivisionError):
+            opt.step(lambda: 1 / 0)
+        assert torch.is_grad_enabled() == enabled
+
+
+class LateUpdates(fp.methods.Part):
+    local = False
+
+    def server_state(self, x):
+        return {"waiting": torch.zeros_like(x)}
+
+    def update(self, server, summary):
+        latest, summary.mean["update"] = summary.mean["update"], server["waiting"]
+        return {"waiting": latest}
+
+
+def test_a_lone_ranks_reply_is_the_mean_unless_it_is_not_finite():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    opt, path = fp.LocalOptimizer(model, fp.FedAvg(lr=1.0, local_steps=1, outer=LateUpdates()), weight=3), []
+    with pytest.warns(RuntimeWarning, match="Round 3 dropped rank 0"):
+        for slope in (1.0, 2.0, torch.inf, 4.0, 8.0):
+            model.weight.grad = torch.tensor([[slope]])
+            opt.step()
+            path.append(model.weight.item())
+    assert path == [0, -1, -1, -3, -7]
+    assert opt.dropped == [(3, 0)]
 
 
 def test_accumulation_and_a_grad_scaler_change_nothing():

@@ -67,7 +67,8 @@ class Loop:
     def own_pieces(self) -> Sequence[Tensor | None]:
         """Each parameter's gradient. If no backward pass came before the step, the closure gives them."""
         if self._pieces is None:
-            self._drop_leftovers()
+            if self._leftovers:
+                self._drop_leftovers()
             self._pieces = self._grads()
             if self.closure is not None and (self._closure_does_backward or _all_none(self._pieces)):
                 with torch.enable_grad():

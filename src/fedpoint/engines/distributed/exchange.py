@@ -1,12 +1,15 @@
 """One exchange between ranks that are each a client: every rank's reply in, the same means out on all."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fedpoint.arrays import fresh_copy
 from fedpoint.conditions.packing import pack_floats, unpack_floats
 from fedpoint.engines.distributed.pooling import Report, gather_reports, pool
 from fedpoint.engines.distributed.team import Team
@@ -14,7 +17,7 @@ from fedpoint.engines.links import Links, payload_bytes
 from fedpoint.engines.totals import Totals
 from fedpoint.methods.aggregators import Aggregator, Mean
 from fedpoint.methods.protocol import State
-from fedpoint.streams import Keys
+from fedpoint.streams import Indices, Keys
 
 _TRIAL = np.zeros(1, np.int64)
 
@@ -57,6 +60,26 @@ class Heard(NamedTuple):
     dropped: list[int]
 
 
+def is_finite(tensor: Tensor) -> bool:
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+class _LoneTotals(Totals):
+    """The only rank's reply is the mean, so its weight need not be multiplied in and divided out."""
+
+    def add(
+        self, reply: State, trial: Indices, weights: NDArray[np.float64], support: object = None
+    ) -> NDArray[np.bool_] | None:
+        if not all(map(is_finite, reply.values())):
+            return np.zeros(1, bool)
+        # Copies, since the server may keep or overwrite a mean.
+        self.weight, self.sums = weights, {name: fresh_copy(entry) for name, entry in reply.items()}
+        return None
+
+    def means(self) -> State:
+        return dict(self.sums)
+
+
 class Wire:
     """Replies are summed in flat collectives. Updates go to every rank if compressed or not summable."""
 
@@ -84,7 +107,7 @@ class Wire:
     def call_roll(self, heading: Any, reply: Reply, buffers: State) -> Roll:
         """Exchange each rank's JSON `heading`, and how its reply went. It may be called again."""
         rank, verdict = self.team.rank, None
-        totals = Totals(1, Mean(), (*reply.maxima, "counters"))
+        totals = (Totals if self.team.size > 1 else _LoneTotals)(1, Mean(), (*reply.maxima, "counters"))
         if reply.entries is not None:
             verdict = totals.add(reply.entries | buffers, _TRIAL, self.weights[rank : rank + 1]) is None
             reply = reply._replace(size=reply.size + payload_bytes(buffers))

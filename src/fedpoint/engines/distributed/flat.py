@@ -60,12 +60,16 @@ class FlatParameters:
 
     def read(self) -> None:
         """Take in whatever the user has done to the parameters."""
-        addresses = [parameter.data_ptr() for parameter in self.parameters]
+        addresses = list(map(Tensor.data_ptr, self.parameters))
         if addresses != self._addresses:
             pairs = zip(self.parameters, self._views, strict=True)
             loose = [(p, view) for p, view in pairs if p.data_ptr() != view.data_ptr()]
             self._loose, self._loose_views = [p for p, _ in loose], [view for _, view in loose]
             self._addresses, self._versions = addresses, [-1] * len(loose)
+        if self._loose:
+            self._read_loose()
+
+    def _read_loose(self) -> None:
         exact, views = [], []
         for parameter, view, version in zip(self._loose, self._loose_views, self._versions, strict=True):
             if parameter.dtype == view.dtype:
@@ -78,10 +82,10 @@ class FlatParameters:
             torch._foreach_copy_(views, exact)
 
     def write(self) -> None:
+        torch.autograd.graph.increment_version(self.parameters)
         if self._loose:
             torch._foreach_copy_(self._loose, self._loose_views)
-        torch.autograd.graph.increment_version(self.parameters)
-        self._versions = [parameter._version for parameter in self._loose]
+            self._versions = [parameter._version for parameter in self._loose]
 
     def move_to(self, point: Tensor) -> None:
         self.read()

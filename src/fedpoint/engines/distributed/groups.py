@@ -81,8 +81,7 @@ class _GroupNumber:
 
     def refresh(self, groups: Sequence[Group]) -> bool:
         """Whether the groups have changed it."""
-        values = [group[self._name] for group in groups]
-        values = [float(value) if isinstance(value, Tensor) else value for value in values]
+        values = [float(value) if isinstance(value := one[self._name], Tensor) else value for one in groups]
         if values == self.values:
             return False
         for value in values:

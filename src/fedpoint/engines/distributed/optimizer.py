@@ -1,10 +1,12 @@
 """`LocalOptimizer`: a local method in your own training loop, with one client per rank."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fedpoint.conditions.compression import Compressor
 from fedpoint.engines.distributed.batches import Closure, Loop
@@ -101,7 +103,24 @@ class LocalOptimizer(torch.optim.Optimizer):
         """The size of this rank's replies so far."""
         return self._rounds.wire.bytes_up
 
-    @torch.no_grad()
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """`torch.optim`'s wrapper takes a tenth of a small model's step, so it runs only if it has work."""
+        watched = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: "LocalOptimizer", *args: Any, **kwargs: Any) -> Any:
+            is_watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd._profiler_enabled()
+            )
+            return (watched if is_watched else func)(self, *args, **kwargs)
+
+        return step
+
     def step(self, closure: Closure | None = None) -> Any:
         """One local step on the parameters' gradients. A round's last step also synchronizes.
 
@@ -109,14 +128,17 @@ class LocalOptimizer(torch.optim.Optimizer):
         curvature. If no backward pass came before, it also gives the step's gradient and the returned loss.
         """
         rounds, overflow = self._rounds, getattr(self, "found_inf", None)
-        if rounds.position == 0:
-            self._begin_round()
-        rounds.stepping.refresh(self.param_groups)
-        rounds.loop.offer(closure, getattr(self, "grad_scale", None))
+        had_grad = torch.is_grad_enabled()
         try:
+            torch._C._set_grad_enabled(False)  # `no_grad` would take 3% of a small model's training.
+            if rounds.position == 0:
+                self._begin_round()
+            rounds.stepping.refresh(self.param_groups)
+            rounds.loop.offer(closure, getattr(self, "grad_scale", None))
             rounds.step(skip=overflow is not None and bool(overflow))
             return rounds.loop.loss
         finally:
+            torch._C._set_grad_enabled(had_grad)
             rounds.loop.offer(None, None)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

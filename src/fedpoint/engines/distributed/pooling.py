@@ -32,6 +32,8 @@ class Report(NamedTuple):
 
 def gather_reports(team: Team, totals: Totals, note: Any) -> list[Report]:
     """Every rank's report, with its JSON `note`."""
+    if team.size == 1:
+        return [Report(note, totals.weight.tolist(), {}, b"")]
     sums = totals.sums.values()
     entries = {name: (str(one.dtype).removeprefix("torch."), one.shape) for name, one in totals.sums.items()}
     message = [json.dumps([note, totals.weight.tolist(), entries]).encode(), b"\n"]
@@ -44,6 +46,8 @@ def gather_reports(team: Team, totals: Totals, note: Any) -> list[Report]:
 
 def pool(team: Team, totals: Totals, reports: Sequence[Report], device: torch.device) -> None:
     """Give every rank the sums and weights of all. Updates that an aggregator has `kept` stay in place."""
+    if team.size == 1:
+        return
     totals.weight = reduce(np.add, [np.array(report.weight) for report in reports])
     if not (counted := [report for report in reports if report.entries]):
         return

@@ -1,6 +1,5 @@
 """One rank's way through the rounds: its local steps, and the meetings at which ranks synchronize."""
 
-import math
 import warnings
 from collections.abc import Callable
 from enum import IntEnum
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from fedpoint.arrays import fresh_copy
 from fedpoint.engines.distributed.batches import Loop, LoopBatch, LoopClient
-from fedpoint.engines.distributed.exchange import Heard, Reply, Roll, Wire
+from fedpoint.engines.distributed.exchange import Heard, Reply, Roll, Wire, is_finite
 from fedpoint.engines.distributed.groups import GroupSteps
 from fedpoint.errors import InputError
 from fedpoint.methods.local import LocalMethod
@@ -74,6 +73,7 @@ class Rounds:
 
     def _plan(self) -> None:
         self._sampling = self.method.sampling(self.round)
+        self._place = self.wire.links.seed, self.round, self.wire.team.rank
         *self._preludes, self._training = self.method.exchanges(self.server, self.round)
 
     def _notice_new_start(self) -> None:
@@ -130,10 +130,6 @@ class Rounds:
                 self.flat.move_to(self.server["x"])
                 self._paused = True
                 return
-
-    @property
-    def _place(self) -> tuple[int, int, int]:
-        return self.wire.links.seed, self.round, self.wire.team.rank
 
     def meet(self, business: Business, reply: Reply = _NO_REPLY) -> Meeting:
         moved = [] if business == Business.MEASURE else self.buffers.moved()
@@ -199,7 +195,7 @@ class Rounds:
         if heard.used:
             summary = Summary(heard.mean, self.flat.y.new_full((1, 1), heard.share), self.round)
             server = self.server | self.method.update(exchange.name, self.server, summary)
-            if math.isfinite(server["x"].sum()) or server["x"].isfinite().all():
+            if is_finite(server["x"]):
                 self.server = server
             else:
                 heard = Heard({}, 0.0, [], sorted(heard.used + heard.dropped))
