@@ -27,7 +27,7 @@ constraints:
 	mv constraints.new constraints.txt
 
 define create-environment
-@$(PYTHON) -c 'import sys; sys.exit("fedpoint needs Python 3.11 or later: set PYTHON." if sys.version_info < (3, 11) else 0)'
+@$(PYTHON) -c 'import sys; sys.exit("fedpoint needs Python 3.15 or later: set PYTHON." if sys.version_info < (3, 15) else 0)'
 $(PYTHON) -m venv $(@D)
 endef
 
@@ -36,9 +36,10 @@ endef
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,flower]'
 	touch $@
 
-# The peers need an older NumPy, so they get an environment of their own, with the same PyTorch.
+# The peers get an environment of their own, with the same PyTorch. pfl runs on a later Python than it declares.
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(create-environment)
 	$(BENCH_BIN)/python -m pip install --quiet $$(grep '^torch==' constraints.txt) \
 		--requirement benchmarks/requirements.txt --editable .
+	$(BENCH_BIN)/python -m pip install --quiet --ignore-requires-python pfl==0.6.0
 	touch $@

@@ -85,7 +85,7 @@ def link(options: argparse.Namespace) -> Iterator[Row]:
     with ExitStack() as stack:
         try:
             hosts, limited = stack.enter_context(slow_link.limited_hosts(_MEGABITS)), True
-        except (OSError, subprocess.CalledProcessError):
+        except OSError, subprocess.CalledProcessError:
             hosts, limited = [slow_link.Host([], "lo")] * 2, False
             print("The link could not be limited (that takes root, ip and tc), so the ratio is of bytes.")
         rows = slow_link.race(hosts, list(slow_link.CONTENDERS))

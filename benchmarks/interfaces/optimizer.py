@@ -61,7 +61,7 @@ class ByHand:
         if self.outer:
             self.x.grad = torch.sub(self.x, x, out=x)
             self.outer.step()
-        network.write(self.x if self.outer else x, list(map(Tensor.view_as, rest, buffers)))
+        network.write(self.x if self.outer else x, list(map(Tensor.view_as, rest, buffers, strict=True)))
 
 
 class Training(NamedTuple):

@@ -1,14 +1,12 @@
 """Conversions and allocations that a round makes dozens of times, in NumPy where that is quicker."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-Value = TypeVar("Value", bound=float | Tensor)
 
 _CPU = torch.device("cpu")
 _HOST_FLOATS = (torch.float64, torch.float32)
@@ -86,7 +84,7 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     return np.array_equal(pair[0].numpy().view(word), pair[1].numpy().view(word))
 
 
-def cast(value: Value, like: Tensor) -> Value:
+def cast[Value: float | Tensor](value: Value, like: Tensor) -> Value:
     """A tensor in the dtype of `like`; a float as it is."""
     if isinstance(value, Tensor) and value.dtype != like.dtype:
         return value.to(like.dtype)  # type: ignore[return-value]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+lazy from matplotlib.figure import Figure
 
 from fedpoint import streams
 from fedpoint.engines.randomness import seeded
@@ -17,9 +18,7 @@ from fedpoint.errors import InputError, check_count
 from fedpoint.methods.fedgd import FedGD
 from fedpoint.models.losses import Loss
 from fedpoint.theory.subweibull import FEWEST_SAMPLES, SubWeibull
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fedpoint.report.plots import COLORS, panels
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,8 @@ class GradientNoise:
     """The distance of each sampled minibatch gradient from the mean of them all."""
     fit: SubWeibull
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The share of samples at or above each size, under the tail that the fit implies."""
-        from fedpoint.report.plots import COLORS, panels
-
         figure, (ax,) = panels()
         norms = np.sort(self.norms)[::-1]
         shares = np.arange(1, len(norms) + 1) / len(norms)

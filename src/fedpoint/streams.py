@@ -7,7 +7,7 @@ on which other clients or trials are computed beside it.
 
 import hashlib
 from functools import cache, lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fedpoint.arrays import on_device
 
-Indices: TypeAlias = NDArray[np.int64]
-Keys: TypeAlias = NDArray[np.int64]
+type Indices = NDArray[np.int64]
+type Keys = NDArray[np.int64]
 
 # SplitMix64's constants as signed integers, since PyTorch has no arithmetic on unsigned ones.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64

@@ -13,7 +13,7 @@ X, Y = make_classification(240, 20, random_state=0)
 ORDER = np.argsort(X[:, 0] + 2 * Y)
 CLIENTS = [(X[rows], Y[rows]) for rows in np.split(ORDER, [40, 100, 160])]
 OPTIMUM = (
-    LogisticRegression(C=1 / (0.3 * 240), fit_intercept=False, solver="newton-cg", tol=1e-13).fit(X, Y).coef_
+    LogisticRegression(alpha=0.3 * 240, fit_intercept=False, solver="newton-cg", tol=1e-13).fit(X, Y).coef_
 )
 
 

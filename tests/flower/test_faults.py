@@ -120,6 +120,17 @@ def test_a_site_that_is_away_for_rounds_takes_up_where_it_left(method, tmp_path)
     assert grid.seconds < 10
 
 
+def test_a_site_that_dies_in_mid_round_does_not_cost_the_deadline(tmp_path):
+    def offline(site, seconds):
+        return site == 1 and seconds > 60
+
+    job = job_of(SCAFFOLD, rounds=2, deadline=600)
+    result, grid = run(job, tmp_path, meddle=north_in_round_2(lambda reply: []), offline=offline)
+    assert drops(result) == [(2, 1, "unreachable")]
+    assert_same_model(result, simulated(SCAFFOLD, rounds=2, absent=[(2, 1)]))
+    assert grid.seconds < 70
+
+
 def test_a_site_that_misses_a_rounds_first_exchange_costs_one_deadline(tmp_path):
     method = fp.SAVIC.paper(local_steps=2)
     result, grid = run(job_of(method), tmp_path, meddle=north_in_round_2(lambda reply: []))
@@ -145,7 +156,7 @@ def silent_west(away):
 def distance(result, clients):
     """To the pooled fit of these clients, by scikit-learn."""
     x, y = map(torch.cat, zip(*clients, strict=True))
-    pooled = LogisticRegression(C=1 / (0.1 * len(y)), fit_intercept=False, tol=1e-12, solver="newton-cg")
+    pooled = LogisticRegression(alpha=0.1 * len(y), fit_intercept=False, tol=1e-12, solver="newton-cg")
     pooled.fit(nn.functional.pad(x, (0, 1), value=1), y)
     found = torch.cat([result.model.weight[0], result.model.bias]).detach()
     return float((found - torch.from_numpy(pooled.coef_[0])).norm())

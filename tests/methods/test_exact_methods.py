@@ -93,7 +93,7 @@ def test_solves_random_ill_scaled_problems(method):
 @both
 def test_matches_the_pooled_fit_when_each_client_has_one_label(method):
     x, y, clients = cancer()
-    pooled = LogisticRegression(C=1e3 / len(y), fit_intercept=False, solver="newton-cholesky", tol=1e-14)
+    pooled = LogisticRegression(alpha=1e-3 * len(y), fit_intercept=False, solver="newton-cholesky", tol=1e-14)
     pooled.fit(np.c_[x, np.ones(len(y))], y)
     result = fp.simulate(fp.Logistic(30, l2=1e-3), clients, method, rounds=500, tolerance=1e-8)
     assert result.stopped == "converged"

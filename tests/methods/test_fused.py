@@ -6,7 +6,8 @@ import torch
 import fedpoint as fp
 from fedpoint.methods.fused import FusedAdam
 
-LOCAL = {"scope": "local", "additive_floor": True, "local_steps": 3}
+# With a floor of 1e-8, the shared momentum of a unit that is dead at one client would magnify all rounding.
+LOCAL = {"scope": "local", "additive_floor": True, "floor": 1e-3, "local_steps": 3}
 
 
 @pytest.mark.parametrize("hidden", [3, 601])

@@ -42,7 +42,7 @@ def convolution_errors(channels, outputs, side, taps, window, dtype):
         torch.autograd.grad(found, inputs, slopes),
         torch.autograd.grad(expected, doubles, slopes.double()),
     )
-    return [error(found.detach(), expected.detach()), *map(error, *gradients)]
+    return [error(found.detach(), expected.detach()), *map(error, *gradients, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -118,4 +118,4 @@ def test_fused_graph_gives_the_gradients_of_the_plain_model(exact_convolutions):
     assert "relu" not in module.code
     assert module.code.count("aten.threshold_backward") == 1
     expected = derivatives.loss_and_gradients(function, *arguments)
-    assert max(map(error, tracing._call(module.forward, *arguments), expected)) < 1e-5
+    assert max(map(error, tracing._call(module.forward, *arguments), expected, strict=True)) < 1e-5

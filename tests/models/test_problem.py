@@ -32,7 +32,9 @@ def test_the_optimum_is_scikit_learns(classes):
     x, y = datasets.make_classification(200, 6, n_informative=4, n_classes=classes, random_state=0)
     model = fp.Logistic(6, l2=0.01) if classes == 2 else fp.Softmax(6, classes, l2=0.01)
     problem = pooled(model, x, y, [20, 0, 180], [0.5, 0, 0.5])
-    reference = linear_model.LogisticRegression(C=100, fit_intercept=False, solver="newton-cg", tol=1e-13)
+    reference = linear_model.LogisticRegression(
+        alpha=0.01, fit_intercept=False, solver="newton-cg", tol=1e-13
+    )
     reference.fit(with_ones(x), y, np.repeat([0.5 / 20, 0.5 / 180], [20, 180]))
     assert_allclose(problem.optimum(), flat(reference.coef_), atol=1e-9)
     assert gradient_norm(problem, problem.optimum()) < 1e-15
@@ -106,7 +108,7 @@ def test_a_costly_hessian_is_not_formed_for_all_rows(rows, features, classes, mo
     problem = pooled(model, x, y)
     optimum = problem.optimum()
     reference = linear_model.LogisticRegression(
-        C=1e3 / rows, fit_intercept=False, solver="newton-cg", tol=1e-13
+        alpha=1e-3 * rows, fit_intercept=False, solver="newton-cg", tol=1e-13
     )
     assert_allclose(optimum, flat(reference.fit(with_ones(x), y).coef_), atol=1e-9)
     assert gradient_norm(problem, optimum) < 1e-14

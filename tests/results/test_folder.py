@@ -83,7 +83,7 @@ def test_other_programs_can_read_the_folder(tmp_path):
     nn.Linear(3, 2).load_state_dict(load_file(tmp_path / "model.safetensors"))
     exported = pd.read_csv(tmp_path / "history.csv", dtype=str).astype(result.history.dtypes)
     assert_frame_equal(exported, result.history, check_exact=True)
-    assert json.loads((tmp_path / "run.json").read_text(), parse_constant=pytest.fail)["format"] == 1
+    assert json.loads((tmp_path / "run.json").read_text(), parse_constant=pytest.fail)["format"] == 2
 
 
 def test_a_spreadsheet_may_rewrite_the_exported_history(tmp_path):
@@ -268,8 +268,8 @@ def test_what_is_not_a_readable_run_is_explained(tmp_path):
     shutil.copy(example_runs.result().save(tmp_path / "other") / "details.safetensors", run)
     with pytest.raises(fp.InputError, match="belongs to another run"):
         fp.load(run)
-    (run / "run.json").write_text('{"format": 2}')
-    with pytest.raises(fp.InputError, match=r"format 2.*Upgrade"):
+    (run / "run.json").write_text('{"format": 3}')
+    with pytest.raises(fp.InputError, match=r"format 3.*Upgrade"):
         fp.load(run)
 
 

@@ -51,7 +51,7 @@ def test_the_fit_is_scikit_learns_pooled_fit(tmp_path, name):
         ours = result.notes["table"]["metrics"]["R squared"]
     else:
         pooled = linear_model.LogisticRegression(
-            C=1 / penalty, fit_intercept=False, solver="newton-cg", tol=1e-12
+            alpha=penalty, fit_intercept=False, solver="newton-cg", tol=1e-12
         )
         ours = result.history["test_accuracy"].iloc[-1]
     pooled.fit(x[~test], y[~test])

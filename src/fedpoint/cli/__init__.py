@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fedpoint import __version__
 from fedpoint.cli import compare, deploy, output, plan, predict, report, reproduce, train
 from fedpoint.errors import InputError, NoGuarantee
+from fedpoint.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 

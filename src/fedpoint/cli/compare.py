@@ -7,12 +7,18 @@ from typing import Annotated, Any
 
 import typer
 from typer import Option
+lazy import numpy as np
+lazy import torch
 
 import fedpoint as fp
 from fedpoint.cli import output
 from fedpoint.cli.methods import METHODS, method_name
 from fedpoint.cli.options import DataOptions, Device, Seed, StepOptions, expand, flag, given
 from fedpoint.errors import InputError, check_count, check_number
+lazy from fedpoint.cli.problem import load_problem
+lazy from fedpoint.comparison.grids import arguments
+lazy from fedpoint.comparison.outcome import check_free
+lazy from fedpoint.results.folder import fresh_folder
 
 _FOR_NETWORKS, _FOR_LINEAR_MODELS = "fedavg,fedadam,savic", "fedavg,scaffold,auto,lbfgs"
 _AROUND_THE_DEFAULT = (0.1, 0.3, 1, 3, 10, 30)
@@ -65,10 +71,6 @@ def compare(
     check_count("--rounds", rounds)
     check_count("--trials", trials)
     with output.working():
-        from fedpoint.cli.problem import load_problem
-        from fedpoint.comparison.outcome import check_free
-        from fedpoint.results.folder import fresh_folder
-
         problem = load_problem(data, seed)
         folder = out or fresh_folder(f"{problem.name}-comparison")
         check_free(folder)
@@ -115,8 +117,6 @@ def compare(
 
 def _methods(names: list[str], steps: StepOptions) -> dict[str, Any]:
     """Each option goes to the methods that have it."""
-    from fedpoint.comparison.grids import arguments
-
     settings, methods = given(steps), {}
     for title in (METHODS[name] for name in names):
         recipe = getattr(fp, title)
@@ -151,9 +151,6 @@ def _value(word: str) -> Any:
 
 def _hold_out(clients: list[Any], seed: int) -> tuple[list[Any], Any]:
     """The clients without a random tenth of their rows, and those rows as one set."""
-    import numpy as np
-    import torch
-
     sizes = [len(y) for _, y in clients]
     random, kept, held = np.random.default_rng(seed), [], []
     # Counting on from client to client gives small clients their share too.

@@ -11,6 +11,8 @@ from fedpoint.cli import output
 from fedpoint.cli.methods import EXACT, METHODS, build_method, method_name
 from fedpoint.cli.options import ColumnOptions, FileOptions, Seed, StepOptions, expand, given
 from fedpoint.errors import InputError, check_count
+lazy from fedpoint.flower.apps import require_flower
+lazy from fedpoint.flower.scaffold import write_deployment
 
 _STOCHASTIC_ROUNDS = 50
 
@@ -58,14 +60,10 @@ def init(
     if rounds is not None:
         check_count("--rounds", rounds)
     with output.working():
-        from fedpoint.flower.apps import require_flower
-
         try:
             require_flower()
         except ImportError as error:
             raise InputError(str(error)) from None
-        from fedpoint.flower.scaffold import write_deployment
-
         exact = name in EXACT
         table: dict[str, Any] = {"target": "target"} | given(columns) | given(files)
         job = fp.flower.TableJob(

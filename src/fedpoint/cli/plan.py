@@ -1,6 +1,6 @@
 """fedpoint plan."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -8,9 +8,10 @@ import fedpoint as fp
 from fedpoint.cli import output
 from fedpoint.cli.options import DataOptions, Seed, expand
 from fedpoint.errors import InputError, check_count, check_number
-
-if TYPE_CHECKING:
-    from fedpoint.theory.planning import Plan
+lazy from fedpoint.cli.problem import load_problem
+lazy from fedpoint.models.convex import ConvexModel
+lazy from fedpoint.report.words import upper_bound
+lazy from fedpoint.theory.planning import Plan
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -38,10 +39,6 @@ def plan(
     if cohort is not None and participation is not None:
         raise InputError("Give --cohort or --participation, not both.")
     with output.working():
-        from fedpoint.cli.problem import load_problem
-        from fedpoint.models.convex import ConvexModel
-        from fedpoint.report.words import upper_bound
-
         chosen = None if participation is None else fp.Bernoulli(participation)
         conditions: dict[str, Any] = {
             "participation": chosen if cohort is None else fp.Cohort(cohort),

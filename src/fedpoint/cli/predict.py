@@ -11,6 +11,8 @@ import fedpoint as fp
 from fedpoint.cli import output
 from fedpoint.cli.options import FileOptions, expand, given
 from fedpoint.errors import InputError
+lazy from fedpoint.cli import models
+lazy from fedpoint.results.spreadsheets import write_csv
 
 
 @expand
@@ -33,8 +35,6 @@ def predict(
     if out is not None and out.exists():
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
     with output.working():
-        from fedpoint.results.spreadsheets import write_csv
-
         frame = fp.tabular.predict(_load(run, model), data, keep=keep or (), **given(files))
     if out is not None:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -51,9 +51,7 @@ def predict(
         write_csv(frame, sys.stdout)
 
 
-def _load(run: Path, model: str | None) -> "fp.Result":
-    from fedpoint.cli import models
-
+def _load(run: Path, model: str | None) -> fp.Result:
     result = fp.load(run)
     encoding, name = result.notes.get("encoding"), str(result.notes.get("model", ""))
     if encoding is None or (model is None and ":" not in name):

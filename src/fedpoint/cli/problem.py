@@ -50,7 +50,7 @@ class Problem:
             {"local_steps": 50, "batch_size": 128} if self.model_name == "mlp" and mean_rows >= 2_000 else {}
         )
 
-    def describe(self, result: "fp.Result") -> None:
+    def describe(self, result: fp.Result) -> None:
         """Put in the result's notes what the report and `predict` need."""
         result.notes |= self.notes | {"model": self.model_name}
         if self.federation:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fedpoint.cli import output
+lazy from fedpoint.results.folder import write_report
 
 
 def report(
@@ -13,7 +14,5 @@ def report(
 ) -> None:
     """Write report.html in the folder RUN again."""
     with output.working():
-        from fedpoint.results.folder import write_report
-
         path = write_report(run)
     output.answer(as_json, {"report": path}, [f"Report: {path}"])

@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 from fedpoint.cli import output, reproduce_savic
+lazy from fedpoint.experiments.sub_weibull import Experiment, plot
+lazy from fedpoint.results.folder import fresh_folder
+lazy from fedpoint.results.spreadsheets import write_csv
 
 app = typer.Typer(help="Rerun a paper's experiments, and compare with its figures.")
 app.command()(reproduce_savic.savic)
@@ -21,10 +24,6 @@ def sub_weibull(
     as_json: output.AsJson = False,
 ) -> None:
     """Tables I, II and III of the paper on stochastic operators with sub-Weibull errors."""
-    from fedpoint.experiments.sub_weibull import Experiment, plot
-    from fedpoint.results.folder import fresh_folder
-    from fedpoint.results.spreadsheets import write_csv
-
     folder = out or fresh_folder("sub-weibull")
     folder.mkdir(parents=True, exist_ok=True)
     experiment, tables, lines = Experiment(trials, seed), {}, []

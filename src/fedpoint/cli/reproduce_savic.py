@@ -10,6 +10,8 @@ from typer import Option
 from fedpoint.cli import output
 from fedpoint.cli.options import Device, Seed
 from fedpoint.errors import InputError
+lazy from fedpoint.experiments.savic import Experiment, Plan
+lazy from fedpoint.experiments.savic_results import Runs
 
 _FULL: dict[str, Any] = {"data": "cifar10", "rounds": 50, "trials": 1, "batch_size": 256}
 _QUICK: dict[str, Any] = {"data": "digits", "rounds": 20, "trials": 3, "batch_size": 16}
@@ -56,13 +58,9 @@ def savic(
     as_json: output.AsJson = False,
 ) -> None:
     """Figure 1 of the SAVIC paper: SGD beside Adam and OASIS with local and global scaling."""
-    from fedpoint.experiments.savic_results import Runs
-
     runs = Runs(out or Path("runs", "savic-quick" if quick else "savic"))
     with output.working():
         if not redraw:
-            from fedpoint.experiments.savic import Experiment, Plan
-
             given = {"data": data, "rounds": rounds, "trials": trials, "batch_size": batch_size}
             parts: dict[str, Any] = given | {"levels": level, "variants": variant}
             plan = Plan(

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +11,9 @@ from fedpoint.cli import output
 from fedpoint.cli.methods import EXACT, METHODS, build_method, method_name
 from fedpoint.cli.options import DataOptions, Device, Seed, StepOptions, expand
 from fedpoint.errors import InputError, check_count
-
-if TYPE_CHECKING:
-    from fedpoint.cli.problem import Problem
+lazy from fedpoint.cli.problem import Problem, load_problem
+lazy from fedpoint.report.words import upper_bound
+lazy from fedpoint.results.folder import fresh_folder
 
 _STOCHASTIC_ROUNDS = 50
 
@@ -61,9 +61,6 @@ def train(
         check_count("--rounds", rounds)
     command = output.typed_command(context)
     with output.working():
-        from fedpoint.cli.problem import load_problem
-        from fedpoint.results.folder import fresh_folder
-
         problem = load_problem(data, seed)
         name = name or (("fedgd" if cohort else "lbfgs") if problem.convex else "savic")
         exact = problem.convex and name in EXACT
@@ -96,7 +93,7 @@ def train(
         raise InputError(f"The run diverged, and {folder} has its last good model. Try a smaller --lr.")
 
 
-def _fields(result: "fp.Result", problem: "Problem", method: str, folder: Path) -> dict[str, Any]:
+def _fields(result: fp.Result, problem: Problem, method: str, folder: Path) -> dict[str, Any]:
     last = result.history[result.history["trial"] == 0].iloc[-1].dropna()
     table = result.notes.get("table", {})
     fields = {
@@ -118,8 +115,6 @@ def _fields(result: "fp.Result", problem: "Problem", method: str, folder: Path) 
 
 
 def _outcome(fields: dict[str, Any]) -> list[str]:
-    from fedpoint.report.words import upper_bound
-
     penalty = f" with l2 = {fields['l2']:.3g}" if fields["l2"] else ""
     ending = {"converged": "converged in", "diverged": "diverged after"}.get(fields["stopped"], "ran")
     lines = [f"{fields['model']}{penalty}: {fields['method']} {ending} {fields['rounds']:,} rounds."]

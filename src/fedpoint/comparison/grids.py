@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import product
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method
 
-Grid: TypeAlias = dict[str, list[Any]]
-Setting: TypeAlias = dict[str, Any]
+type Grid = dict[str, list[Any]]
+type Setting = dict[str, Any]
 
 
 def named_methods(methods: Mapping[str, Method] | Sequence[Method]) -> dict[str, Method]:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy from matplotlib.figure import Figure
+lazy from scipy.special import stdtrit
 
 from fedpoint.engines.settings import describe
 from fedpoint.errors import InputError, check_choice, check_number
@@ -15,9 +17,8 @@ from fedpoint.report.curves import final_values, metric_columns
 from fedpoint.results import storage
 from fedpoint.results.result import Result
 from fedpoint.results.spreadsheets import write_csv
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fedpoint.report.pages import comparison_page
+lazy from fedpoint.report.plots import panels, plot_curves
 
 _HEADLINES = (
     "test_accuracy",
@@ -135,10 +136,8 @@ class Comparison:
 
     def plot(
         self, y: str | None = None, *, x: str | Sequence[str] = ("round", "bytes"), log: bool | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """Each method's median and band over trials, in a panel for each of "round", "bytes" or "seconds"."""
-        from fedpoint.report.plots import panels, plot_curves
-
         alongs = [x] if isinstance(x, str) else list(x)
         figure, axes = panels(len(alongs))
         for along, ax in zip(alongs, axes, strict=True):
@@ -147,8 +146,6 @@ class Comparison:
 
     def save(self, folder: storage.StrPath, target: float | None = None, **table_options: Any) -> Path:
         """Write the table, the history, the tuning scores and report.html. It replaces no other files."""
-        from fedpoint.report.pages import comparison_page
-
         folder, table = Path(folder).expanduser(), self.table(target, **table_options)
         if folder.resolve() not in self._saved:
             check_free(folder)
@@ -178,8 +175,6 @@ class Comparison:
 
 
 def _interval(metric: str, values: np.ndarray, confidence: float) -> dict[str, float]:
-    from scipy.special import stdtrit
-
     count = len(values)
     with np.errstate(invalid="ignore", over="ignore"):
         error = values.std(ddof=1) / np.sqrt(count) if count > 1 else np.nan
@@ -189,7 +184,7 @@ def _interval(metric: str, values: np.ndarray, confidence: float) -> dict[str, f
     return {metric: values.mean(), f"{metric}_low": low, f"{metric}_high": high}
 
 
-def _cost(history: pd.DataFrame, met: "pd.Series[bool]") -> dict[str, float]:
+def _cost(history: pd.DataFrame, met: pd.Series[bool]) -> dict[str, float]:
     trial = history["trial"]
     spent = (history["bytes_up"] + history["bytes_down"]).groupby(trial).cumsum()
     costs = pd.DataFrame({"rounds_to_target": history["round"], "bytes_to_target": spent}, dtype=float)

@@ -101,7 +101,7 @@ class _Criterion:
     @classmethod
     def of(
         cls, select: str, maximize: bool | None, validation: Any, metrics: Mapping[str, Any]
-    ) -> "_Criterion":
+    ) -> _Criterion:
         check_choice("select", select, ("loss", "accuracy", *metrics))
         own = select not in ("loss", "accuracy")
         if own and maximize is None:

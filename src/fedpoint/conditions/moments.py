@@ -7,13 +7,12 @@ lengths, `Moments` holds `b_k >= |bias|_k` and `s_k >= |w|_k` for every real ord
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
-Bound: TypeAlias = Callable[[Floats], ArrayLike] | float
+type Floats = NDArray[np.float64]
+type Bound = Callable[[Floats], ArrayLike] | float
 """A function of an array of orders, all at least 2, or one number for every order."""
 
 
@@ -53,12 +52,12 @@ class Moments:
         return bool(self.bias(2) == 0 and self.spread(2) == 0)
 
     @classmethod
-    def from_norm(cls, norm: Bound) -> "Moments":
+    def from_norm(cls, norm: Bound) -> Moments:
         """An error known only by `|e|_k <= norm(k)`."""
         return cls(norm, norm_only=True)
 
     @classmethod
-    def bounded(cls, radius: float, *, centred: bool = False, rms: float | None = None) -> "Moments":
+    def bounded(cls, radius: float, *, centred: bool = False, rms: float | None = None) -> Moments:
         """An error that is never longer than `radius`: `|e|_k <= (rms^2 radius^(k-2))^(1/k)`."""
         ratio = 1.0 if rms is None or radius == 0 else min(rms / radius, 1.0)
 
@@ -68,7 +67,7 @@ class Moments:
         return cls(s=norm) if centred else cls.from_norm(norm)
 
     @classmethod
-    def minibatch(cls, row_bounds: ArrayLike, batch_size: int) -> "Moments":
+    def minibatch(cls, row_bounds: ArrayLike, batch_size: int) -> Moments:
         """The error of a mean gradient over a fresh batch, drawn without replacement.
 
         Row h's gradient is nowhere longer than `row_bounds[h]`. Scale the result by the step size.
@@ -87,13 +86,13 @@ class Moments:
 
         return cls(s=spread)
 
-    def scaled(self, factor: float) -> "Moments":
+    def scaled(self, factor: float) -> Moments:
         """The moments of `factor` times this error."""
         if factor == 0:
             return Moments()
         size = abs(factor)
         return Moments(lambda k: size * self.bias(k), lambda k: size * self.spread(k), self.norm_only)
 
-    def stacked(self, blocks: int) -> "Moments":
+    def stacked(self, blocks: int) -> Moments:
         """The moments of `blocks` such errors laid end to end, however they depend on each other."""
         return self.scaled(math.sqrt(blocks))

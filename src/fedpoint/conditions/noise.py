@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from fedpoint.conditions.moments import Floats, Moments
 from fedpoint.errors import check_number
 from fedpoint.streams import Keys
 
-Scale: TypeAlias = float | Callable[[int], float]
+type Scale = float | Callable[[int], float]
 
 _log_gamma = np.vectorize(math.lgamma, otypes=[float])
 _ENTRIES_IN_CACHE = 2**17

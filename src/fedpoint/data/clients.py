@@ -135,7 +135,7 @@ class Streamed(ClientData):
         self._clients = clients
         self._checks: list[Check] = []
         filled = np.flatnonzero(sizes)
-        self.structure = trees.flatten(self._read(filled[0], [0]), [])
+        self.structure = trees.flatten(self._read(int(filled[0]), [0]), [])
         self.row_shapes = {_shapes(self.rows_of(client, [0])): client for client in filled.tolist()}
 
     def _read(self, client: int, rows: list[int]) -> Any:
@@ -163,7 +163,9 @@ class Streamed(ClientData):
     def take(self, index: Tensor) -> list[Tensor]:
         clients = self.offsets.searchsorted(index[:, 0].numpy(), "right") - 1
         lines = (index.numpy() - self.offsets[clients, None]).tolist()
-        return [torch.stack(leaf) for leaf in zip(*map(self.rows_of, clients, lines), strict=True)]
+        return [
+            torch.stack(leaf) for leaf in zip(*map(self.rows_of, clients, lines, strict=True), strict=True)
+        ]
 
     def walk(self, size: int, client: int | None = None) -> Iterator[list[Tensor]]:
         for one in range(len(self.sizes)) if client is None else [client]:
@@ -235,7 +237,7 @@ def _pool_of_pairs(clients: Sequence[Any], target: Target, label: str) -> Pool |
     try:
         sizes, others = (np.array([Tensor.size(leaf, 0) for leaf in column]) for column in columns)
         leaves = [trees.as_tensor(torch.cat(column), "") for column in columns]
-    except (TypeError, IndexError, RuntimeError, InputError):
+    except TypeError, IndexError, RuntimeError, InputError:
         return None
     return Pool(leaves, sizes, trees.PAIR, target, label) if sizes.all() and (sizes == others).all() else None
 

@@ -7,7 +7,6 @@ clients = fp.partition(train, 10, fp.Dirichlet(0.3))
 import os
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from fedpoint.errors import InputError, check_count
 
 __all__ = ["NAMES", "Splits", "cifar10", "digits", "fashion_mnist", "images", "load", "npz"]
 
-Location: TypeAlias = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 NAMES = ("digits", "fashion-mnist", "cifar10")
 

@@ -14,15 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 from fedpoint.errors import InputError
 
 MOST_FILES = 2_000_000
 MOST_BYTES = 2**32
 
-Files: TypeAlias = dict[str, bytes]
-_Entries: TypeAlias = Iterator[tuple[str, int, Callable[[], bytes]]]
+type Files = dict[str, bytes]
+type _Entries = Iterator[tuple[str, int, Callable[[], bytes]]]
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
 
 

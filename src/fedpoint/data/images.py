@@ -3,16 +3,13 @@
 import io
 import unicodedata
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedpoint.data.files import Files, reading
 from fedpoint.data.splits import Splits, check_values, hold_out, standardize
 from fedpoint.errors import InputError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 # The last three cannot be read. They are listed so that they are refused, not skipped as stray files.
@@ -85,8 +82,6 @@ def _layout(names: list[str], source: object) -> tuple[dict[str, str], set[str]]
 
 def _decode(files: Files, names: list[str], size: int | None) -> np.ndarray:
     """`[images, channels, height, width]`, with one channel only if every image is gray."""
-    from PIL import Image, UnidentifiedImageError
-
     arrays: list[np.ndarray] = []
     colored = False
     for name in names:
@@ -112,10 +107,8 @@ def _decode(files: Files, names: list[str], size: int | None) -> np.ndarray:
     return x
 
 
-def _pixels(image: "Image", size: int | None) -> np.ndarray:
+def _pixels(image: Image.Image, size: int | None) -> np.ndarray:
     """The image as a viewer shows it: upright, on white, from 0 to 255."""
-    from PIL import Image, ImageOps
-
     if "exif" in image.info or image.format != "JPEG":
         ImageOps.exif_transpose(image, in_place=True)
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
+lazy import pandas as pd
 
 from fedpoint.errors import InputError
 from fedpoint.streams import Indices
@@ -45,8 +46,6 @@ def _dataset_labels(dataset: Any) -> Any:
 
 def encode(name: str, values: Any, rows: int, *, whole: bool = False) -> Indices:
     """Number the distinct `values` 0, 1, 2, ... in sorted order. `whole` refuses fractional numbers."""
-    import pandas as pd
-
     array = _to_array(values)
     if array.shape not in ((rows,), (rows, 1)):
         raise InputError(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedpoint.errors import InputError
 
-Structure: TypeAlias = Any
+type Structure = Any
 """A tree with None in place of each tensor."""
 
 PAIR: Structure = (None, None)

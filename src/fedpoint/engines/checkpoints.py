@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import re
 import signal
+import sys
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +22,7 @@ from fedpoint.results import storage
 
 _WORK_PER_SAVE = 40
 """Seconds of work between saves, for each second that a save takes."""
+_BYTECODE = sys.implementation.cache_tag
 
 
 class Checkpoint:
@@ -58,7 +62,16 @@ class Checkpoint:
             raise InputError(
                 f"{self.folder} holds a finished run with no checkpoint to continue. Choose another folder."
             )
-        differences = list(_differences(header.get("identity"), self._identity, ""))
+        stored = header.get("identity")
+        differences = list(_differences(stored, self._identity, ""))
+        if differences and header.get("bytecode") != _BYTECODE:
+            differences = list(_differences(_portable(stored), _portable(self._identity), ""))
+            if not differences:
+                message = (
+                    f"{self.folder} was saved under another version of Python or fedpoint, so your own code "
+                    "cannot be compared with what it was then. All else is the same, and the run continues."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
         if differences:
             raise InputError(
                 f"{self.folder} holds a run with other settings or data: {'; '.join(differences)}. "
@@ -76,6 +89,7 @@ class Checkpoint:
         start = time.monotonic() if self._due_since is None else self._due_since
         self._due_since = None
         header = {"format": storage.FORMAT, "run_id": self.run_id, "identity": self._identity}
+        header["bytecode"] = _BYTECODE
         with self._writer.transaction("the checkpoint") as staging:
             storage.write_tensors(staging / storage.CHECKPOINT, state, {"fedpoint": json.dumps(header)})
         end = time.monotonic()
@@ -98,6 +112,19 @@ class Checkpoint:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _portable(value: Any, name: str = "") -> Any:
+    """An identity without its digests of bytecode, nor the `bias=` that older layers leave unsaid."""
+    if isinstance(value, dict):
+        return {key: _portable(entry, key) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_portable(entry) for entry in value]
+    if not isinstance(value, str):
+        return value
+    if name in ("code", "model's code") and re.fullmatch("[0-9a-f]{8}", value):
+        return None
+    return re.sub(", bias=(True|False)" if name == "architecture" else ", [0-9a-f]{8}$", "", value)
 
 
 def _differences(stored: Any, given: Any, path: str) -> Iterator[str]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+lazy from matplotlib.figure import Figure
 
 from fedpoint import streams
 from fedpoint.arrays import keep_freed_memory
@@ -19,9 +20,7 @@ from fedpoint.errors import InputError, NoGuarantee, check_count, check_number
 from fedpoint.operators import Operator
 from fedpoint.operators.operator import finite_floats, fitted
 from fedpoint.theory.iteration import Setting, guarantee
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fedpoint.report.plots import plot_curves
 
 _ENTRIES_AT_ONCE = 2**16
 _STEPS_AT_ONCE = 256
@@ -45,10 +44,8 @@ class Iteration:
         """Proved bounds for each step. Raises `NoGuarantee`, naming the unmet assumption, if none applies."""
         return self._prove(delta)
 
-    def plot(self, y: str | list[str] | None = None, **options: Any) -> "Figure":
+    def plot(self, y: str | list[str] | None = None, **options: Any) -> Figure:
         """The median over trials, with a band. Pass `guarantee=result.guarantee()` to draw that too."""
-        from fedpoint.report.plots import plot_curves
-
         return plot_curves(self.history, y, **options)
 
 

@@ -4,16 +4,12 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
-Item = TypeVar("Item")
-Arguments = ParamSpec("Arguments")
 
-
-def in_plain_modes(function: Callable[Arguments, Item]) -> Callable[Arguments, Item]:
+def in_plain_modes[**Arguments, Item](function: Callable[Arguments, Item]) -> Callable[Arguments, Item]:
     """Keep a caller's inference mode and autocast from reaching the function."""
 
     @wraps(function)
@@ -55,7 +51,7 @@ def seeded(key: int, device: torch.device, python: bool = True) -> Iterator[None
             np.random.set_state(python_states[1])
 
 
-def replayed_draws(items: Sequence[Item], device: torch.device) -> Iterator[Item]:
+def replayed_draws[Item](items: Sequence[Item], device: torch.device) -> Iterator[Item]:
     """Yield each item with PyTorch's generators back where they were for the first."""
     states = [(generator, generator.get_state()) for generator in _generators(device)]
     for item in items:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import fresh, fresh_like, is_small, lowest, on_device
+from fedpoint.arrays import fresh, fresh_like, is_small, lowest, on_device, take_rows
 from fedpoint.methods.aggregators import Aggregator
 from fedpoint.methods.protocol import State
 from fedpoint.models.footprint import Support
@@ -154,7 +154,7 @@ class Totals:
             update, trial, lane_weights = torch.cat(updates), np.concatenate(trials), np.concatenate(weights)
             for one in np.unique(trial):
                 lanes = np.flatnonzero(trial == one)
-                own = update if len(lanes) == len(update) else update[lanes]
+                own = update if len(lanes) == len(update) else take_rows(update, lanes)
                 means["update"][one] = self.aggregator.combine(
                     own, torch.from_numpy(lane_weights[lanes]).to(own)
                 )

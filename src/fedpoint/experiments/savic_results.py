@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fedpoint.errors import InputError
+lazy from fedpoint.report.plots import panels, plot_curves
 
 RUNS, SETTINGS, FIGURE = "runs.csv", "settings.json", "savic.png"
 
@@ -35,7 +36,7 @@ class Runs:
             try:
                 self.table = pd.read_csv(path, converters={"lr": float})
                 self.table[list(_COLUMNS)]
-            except (ValueError, KeyError):
+            except ValueError, KeyError:
                 raise InputError(
                     f"{path} is not this experiment's table, or was edited. Restore it, or change --out."
                 ) from None
@@ -71,7 +72,7 @@ class Runs:
         self.table.loc[rivals, "at_edge"] = own[rivals] & at_edge
         self._save()
 
-    def _matching(self, values: dict[str, Any]) -> "pd.Series[bool]":
+    def _matching(self, values: dict[str, Any]) -> pd.Series[bool]:
         return (self.table[list(values)] == pd.Series(values)).all(axis=1)
 
     def _save(self) -> None:
@@ -102,8 +103,6 @@ class Runs:
 
     def draw(self) -> Path:
         """Accuracy above loss, with a column for each level."""
-        from fedpoint.report.plots import panels, plot_curves
-
         levels = self.chosen().groupby("level")
         figure, _ = panels()
         figure.clear()

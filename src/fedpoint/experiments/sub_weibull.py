@@ -96,7 +96,7 @@ class Experiment:
     def stochastic_gradients(self) -> Table:
         """Table III: the mean error after 750 rounds, with the paper's batches and with unbiased ones."""
         solver = LogisticRegression(
-            C=1 / (L2 * CLIENTS * ROWS), fit_intercept=False, solver="newton-cg", tol=1e-12
+            alpha=L2 * CLIENTS * ROWS, fit_intercept=False, solver="newton-cg", tol=1e-12
         )
         optimum = solver.fit(*self.train).coef_[0]
 

@@ -3,17 +3,17 @@
 import importlib.util
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+
+lazy from flwr.app import Context, Message, RecordDict
+lazy from flwr.clientapp import ClientApp
+lazy from flwr.serverapp import Grid, ServerApp
 
 from fedpoint.errors import InputError
 from fedpoint.flower.job import BaseJob, Config
+lazy from fedpoint.flower import site, wire
+lazy from fedpoint.flower.server import serve
 
-if TYPE_CHECKING:
-    from flwr.app import Context, Message, RecordDict
-    from flwr.clientapp import ClientApp
-    from flwr.serverapp import Grid, ServerApp
-
-JobSource: TypeAlias = BaseJob | Callable[[Config], BaseJob]
+type JobSource = BaseJob | Callable[[Config], BaseJob]
 
 SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -30,35 +30,26 @@ def require_flower() -> None:
         os.environ.setdefault(name, value)
 
 
-def server_app(job: JobSource) -> "ServerApp":
+def server_app(job: JobSource) -> ServerApp:
     """The app that runs the rounds and writes the run folder. `job` may be a function of the run config."""
     require_flower()
-    from flwr.serverapp import ServerApp
-
-    from fedpoint.flower.server import serve
-
     app, make_job = ServerApp(), _as_function(job)
 
     @app.main()
-    def main(grid: "Grid", context: "Context") -> None:
+    def main(grid: Grid, context: Context) -> None:
         serve(make_job(context.run_config), grid)
 
     return app
 
 
-def client_app(job: JobSource) -> "ClientApp":
+def client_app(job: JobSource) -> ClientApp:
     """The app that answers the server at each site. `job` may be a function of the run config."""
     require_flower()
-    from flwr.app import Message
-    from flwr.clientapp import ClientApp
-
-    from fedpoint.flower import site, wire
-
     app, make_job = ClientApp(), _as_function(job)
 
     @app.train()
-    def handle(message: "Message", context: "Context") -> "Message":
-        def answer() -> "RecordDict":
+    def handle(message: Message, context: Context) -> Message:
+        def answer() -> RecordDict:
             request = wire.decode(message.content)
             return wire.encode(site.answer(make_job(context.run_config), context.node_config, request))
 

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,9 +27,9 @@ from fedpoint.models.losses import Loss
 from fedpoint.results.result import Result
 from fedpoint.results.storage import StrPath
 
-Config: TypeAlias = Mapping[str, Any]
+type Config = Mapping[str, Any]
 """Flower's node config, which a site writes, or its run config, which the operator writes."""
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 
 _SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _FREE_TO_CHANGE = ("rounds", "tolerance", "eval_every", "quorum", "deadline", "patience")

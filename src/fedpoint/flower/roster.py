@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -15,8 +15,7 @@ from fedpoint.flower.faults import REASONS, Fault
 from fedpoint.flower.job import BaseJob
 from fedpoint.flower.wire import Packet
 
-Answer = TypeVar("Answer")
-Question: TypeAlias = tuple[Packet, Callable[[Packet], Answer]]
+type Question[Answer] = tuple[Packet, Callable[[Packet], Answer]]
 """A request, and the function that checks its reply and takes it apart."""
 
 log = logging.getLogger("flwr.fedpoint")
@@ -27,7 +26,7 @@ _SECONDS_BEFORE_ASKING_AGAIN = 15.0
 
 
 @dataclass
-class Replies(Generic[Answer]):
+class Replies[Answer]:
     answers: dict[int, Answer] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
     """Why each other site is left out."""
@@ -47,7 +46,7 @@ class Roster:
     def __init__(self, job: BaseJob, grid: Grid) -> None:
         self.job, self.grid = job, grid
 
-    def ask(
+    def ask[Answer](
         self,
         label: str,
         question: Callable[[int], Question[Answer]],
@@ -66,7 +65,7 @@ class Roster:
         pause_until = dict.fromkeys(sites, began)
         due = [site for site in sites if site not in replies.faults]
         while True:
-            online = self._online() if due else {}
+            online = self._online() if due or flights else {}
             for site in due:
                 if site not in online:
                     self._note(label, replies, site, "offline")
@@ -76,7 +75,7 @@ class Roster:
                 else:
                     raise OSError(f"The SuperLink did not accept the message for {self.job.sites[site]}.")
             for site, flight in list(flights.items()):
-                if self._settle(label, site, flight, replies):
+                if self._settle(label, site, flight, replies, site in online):
                     del flights[site]
                     # Each request starts a process at the site, so one that keeps failing is asked ever less.
                     pause = min((time.monotonic() - began) / 10, self.job.deadline)
@@ -103,7 +102,7 @@ class Roster:
                 raise InputError(f"Two connected nodes are registered as {node.name}. Unregister one.")
         return nodes
 
-    def _send(self, node: int, question: Question[Answer]) -> _Flight | None:
+    def _send(self, node: int, question: Question) -> _Flight | None:
         (request, read), expires = question, time.monotonic() + self.job.deadline
         # The lifetime keeps a returning site from working through requests that nobody waits for.
         message = Message(
@@ -116,16 +115,16 @@ class Roster:
         message_id = next(iter(self.grid.push_messages([message])), None)
         return _Flight(message_id, request.header["ticket"], expires, read) if message_id else None
 
-    def _settle(self, label: str, site: int, flight: _Flight, replies: Replies) -> bool:
+    def _settle(self, label: str, site: int, flight: _Flight, replies: Replies, connected: bool) -> bool:
         """Take in the site's reply or its fault, if there is one by now."""
         try:
             # One id at a time, so that whatever comes back is this site's, whatever its metadata says.
             messages = list(self.grid.pull_messages([flight.message_id]))
-        except (ValueError, LookupError):
+        except ValueError, LookupError:
             self._note(label, replies, site, "malformed")
             return True
         late = time.monotonic() >= flight.expires
-        if not messages and not late:
+        if not messages and not late and connected:  # Flower sends no error in the name of a dead site.
             return False
         try:
             if not messages or messages[0].has_error():
@@ -139,12 +138,12 @@ class Roster:
             log.warning("%s: %s %s.", label, self.job.sites[site], REASONS["duplicate"])
         return True
 
-    def _note(self, label: str, replies: Replies[Answer], site: int, reason: str) -> None:
+    def _note(self, label: str, replies: Replies, site: int, reason: str) -> None:
         if replies.faults.get(site) != reason:
             log.warning("%s: %s %s.", label, self.job.sites[site], REASONS[reason])
         replies.faults[site] = reason
 
-    def _no_quorum(self, label: str, replies: Replies[Answer], needed: int) -> str:
+    def _no_quorum(self, label: str, replies: Replies, needed: int) -> str:
         return (
             f"{label} needs {needed} of the sites, and has {len(replies.answers)} after "
             f"{self.job.patience:g} seconds: {named(self.job.sites, replies.faults)}. "

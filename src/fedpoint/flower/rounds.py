@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpoint import __version__
 from fedpoint.data.clients import client_weights
 from fedpoint.engines.links import lag_of, payload_bytes, server_step
 from fedpoint.engines.totals import Totals
@@ -27,6 +26,7 @@ from fedpoint.methods.exact import ExactMethod
 from fedpoint.methods.protocol import Constants, Exchange, State, Summary
 from fedpoint.models.convex import ConvexModel
 from fedpoint.models.layout import buffer_layouts, named_tensors, trainable_layout
+from fedpoint.version import __version__
 
 
 class Answer(NamedTuple):

@@ -24,7 +24,7 @@ class _Blank:
     def workspace(self, x: Tensor) -> Tensor:
         return x.clone()
 
-    def batches(self, sampling: Sampling) -> Iterator["_Blank"]:
+    def batches(self, sampling: Sampling) -> Iterator[_Blank]:
         yield self
 
     def steps(self, sampling: Sampling) -> Tensor:

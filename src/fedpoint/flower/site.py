@@ -11,7 +11,7 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor
 
-from fedpoint import __version__, streams
+from fedpoint import streams
 from fedpoint.data.clients import Pool, client_weights
 from fedpoint.data.tables import limits
 from fedpoint.engines.checkpoints import fingerprint
@@ -29,6 +29,7 @@ from fedpoint.methods.protocol import Constants, State
 from fedpoint.models.layout import buffer_change
 from fedpoint.models.problem import ConvexProblem
 from fedpoint.theory.certificate import certificate_pieces
+from fedpoint.version import __version__
 
 
 def discreetly(answer: Callable[[], RecordDict]) -> RecordDict:

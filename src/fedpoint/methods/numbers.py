@@ -4,15 +4,14 @@ A plain float lets PyTorch do each of these in one pass over memory.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from fedpoint.errors import check_number
 
-Number: TypeAlias = float | Tensor
-Schedule: TypeAlias = float | Callable[[int], float]
+type Number = float | Tensor
+type Schedule = float | Callable[[int], float]
 
 
 def check_rate(name: str, rate: Schedule) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from fedpoint.methods.numbers import Number
 from fedpoint.methods.protocol import Batch, State, Summary
 
-Work: TypeAlias = dict[str, Any]
+type Work = dict[str, Any]
 """A round's working state: the message, the client's own state, the local model "y", and what parts add.
 Its tensors have a first axis of lanes, and local steps must change them in place."""
 

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ from fedpoint.methods.aggregators import Aggregator, Mean
 from fedpoint.methods.numbers import Number
 from fedpoint.streams import Keys
 
-State: TypeAlias = dict[str, Tensor]
+type State = dict[str, Tensor]
 
 
 def choose(mask: Tensor, chosen: State, other: State) -> State:

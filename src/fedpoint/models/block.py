@@ -41,7 +41,7 @@ class Block:
         """The rows, with a last column of ones if there is a bias. Mind that this copies them."""
         return torch.nn.functional.pad(self.x, (0, 1), value=1.0) if self.bias else self.x
 
-    def parts(self, entries_per_row: int) -> list["Block"]:
+    def parts(self, entries_per_row: int) -> list[Block]:
         """Runs of rows, short enough for their work to stay in cache. Their weights are not rescaled."""
         groups, rows, features = self.x.shape
         budget = 2**19 if self.x.is_cpu else 2**26

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_info
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
+lazy from scipy.linalg.blas import sgemm
 
 from fedpoint.models.fast_layers import is_thin
 
@@ -103,8 +104,6 @@ def multiply_into(target: Tensor, left: Tensor, right: Tensor, add: bool) -> boo
     by_rows = target.stride()[1:] == (target.shape[2], 1) and target.dtype == torch.float32
     if not (by_rows and has_small_kernels() and _suits_small_kernels(left, right, 1)):
         return False
-    from scipy.linalg.blas import sgemm
-
     # BLAS sees a matrix by columns, so it gets the transposed product.
     for own, first, second in zip(
         *(one.numpy(force=True) for one in (target.mT, right.mT, left)), strict=True

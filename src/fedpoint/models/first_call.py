@@ -49,7 +49,7 @@ class FirstCall:
             if buffer._version or not torch.equal(buffer, objective.tensors[name])
         ]
         self._parameters = parameters
-        still = all(map(torch.equal, samples, map(_sample, frozen.values())))
+        still = all(map(torch.equal, samples, map(_sample, frozen.values()), strict=True))
         self.moving_parameters = [] if still else list(frozen)
         for tensor in (*parameters, *objective.tensors.values()):
             self._kept.pop(tensor.untyped_storage().data_ptr() if _is_dense(tensor) else 0, None)
@@ -76,7 +76,7 @@ class FirstCall:
 
         hooks = ExitStack()
         for part in self.objective.module.modules():
-            if not (part._modules or isinstance(part, torch.jit.ScriptModule)):
+            if not part._modules:
                 hooks.enter_context(part.register_forward_hook(note))
         return hooks
 

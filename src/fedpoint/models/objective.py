@@ -67,10 +67,7 @@ class Objective:
         # A model in training mode keeps its parts' modes, so that a backbone can be held in eval mode.
         parts = list(self.module.modules())
         self._held = [part for part in parts if self.module.training and not part.training]
-        self.own_modes = any(
-            type(part).train is not nn.Module.train or isinstance(part, torch.jit.ScriptModule)
-            for part in parts
-        )
+        self.own_modes = any(type(part).train is not nn.Module.train for part in parts)
         """Whether more than the `training` flags tells the modes apart."""
         if self.own_modes or not self.module.training:
             self._train()

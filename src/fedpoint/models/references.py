@@ -10,7 +10,15 @@ from functools import lru_cache, partial
 from itertools import islice
 from numbers import Number
 from operator import getitem
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    LazyImportType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,6 +134,9 @@ class Walk:
             if self._whole and not self._scratch:
                 with suppress(Exception):  # A mapping that imports on demand may lack the package.
                     value = holder[key]
+            if isinstance(value, LazyImportType) and not self._scratch:
+                with suppress(Exception):  # Otherwise a digest would depend on what has been used so far.
+                    value = value.resolve()
             self._add([Found(key, value, read)])
 
     def _add(self, found: Iterable[Found]) -> None:
@@ -144,9 +155,9 @@ class Walk:
         elif isinstance(value, list | tuple | deque):
             places = range(min(len(value), _MOST_ITEMS))
             self._add(Found(place, value[place], partial(getitem, value, place)) for place in places)
-        elif isinstance(value, dict) and self._names.isdisjoint(islice(value, _MOST_ITEMS)):
+        elif isinstance(value, dict | frozendict) and self._names.isdisjoint(islice(value, _MOST_ITEMS)):
             self._take(value, list(islice(value, _MOST_ITEMS)))
-        elif isinstance(value, dict):
+        elif isinstance(value, dict | frozendict):
             self._holders.append((value, set()))
         elif isinstance(value, type):
             self._holders += [

@@ -45,7 +45,7 @@ class SignedRows:
         """
         points, (lanes, size) = z.numpy(), z.shape
         chances, pulls = np.empty((lanes, self.width)), np.empty((lanes, self.weighted[0].shape[1]))
-        runs = list(map(slice, edges, edges[1:]))
+        runs = list(map(slice, edges[:-1], edges[1:], strict=True))
         margins = [points[run].dot(rows, chances[run]) for run, rows in zip(runs, self.columns, strict=True)]
         pieces = torch.from_numpy(chances.reshape(lanes * self.pieces, -1))
         logs = np.log(pieces.sigmoid_().prod(1).numpy())

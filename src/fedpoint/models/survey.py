@@ -204,7 +204,7 @@ def differs(found: Sequence[Tensor], wanted: Sequence[Tensor], least: float = 0)
         return False
     # With TF32 on a GPU, rounding flips enough ReLUs to move a deep network's gradient by a tenth.
     tolerance = 1e-6 if wanted[0].dtype == torch.float64 else 0.02 if wanted[0].is_cpu else 0.5
-    return _length(map(torch.sub, found, wanted)) > tolerance * max(_length(wanted), least)
+    return _length(map(torch.sub, found, wanted, strict=True)) > tolerance * max(_length(wanted), least)
 
 
 def _length(tensors: Iterable[Tensor]) -> float:

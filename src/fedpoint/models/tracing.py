@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,10 +16,11 @@ from fedpoint.models.first_call import first_line
 from fedpoint.models.layout import Layout
 from fedpoint.models.objective import Objective
 from fedpoint.models.trace_check import check_trace
+lazy from fedpoint.models.kernels import layers, products
 
-Piece: TypeAlias = Any
+type Piece = Any
 """A parameter's gradient: a tensor, two matrices whose product it is, or what `scatter_add` puts on zeros."""
-Arguments: TypeAlias = tuple[Any, ...]
+type Arguments = tuple[Any, ...]
 """The seed, parameters, buffers, leaves and perhaps row weights, as `loss_and_gradients` takes them."""
 
 _TRACED_WIDTHS = (2, 3)
@@ -48,8 +49,6 @@ def _multiply_into(
 ) -> None:
     thin = is_thin(left.shape[-1], target)
     if thin and kernels and target.ndim == 3:
-        from fedpoint.models.kernels import products
-
         return products.multiply_into(target, left, right, add)
     if target.is_cpu and cpu_products.multiply_into(target, left, right, add):
         return
@@ -107,8 +106,6 @@ class TracedGradient:
     def _trace_stacked(self, function: LossFunction, examples: list[Arguments]) -> list[fx.GraphModule]:
         if examples[0][0].is_cuda:
             try:
-                from fedpoint.models.kernels import layers, products
-
                 traces = [
                     _trace(function, one, layers.REPLACEMENTS, layers.fuse_relus, layers.use_thin_products)
                     for one in examples

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedpoint.errors import InputError, check_number
 
-Gains: TypeAlias = NDArray[np.float64] | None
+type Gains = NDArray[np.float64] | None
 
 ROUNDING = 1e-12
 """What rounding may take from a computed norm."""
@@ -28,7 +28,7 @@ class Constants(NamedTuple):
     lipschitz: float = math.inf
     alpha: float = math.inf
 
-    def tightened(self) -> "Constants":
+    def tightened(self) -> Constants:
         """Each constant, improved by what the other implies."""
         lipschitz = min(self.lipschitz, max(1.0, 2 * self.alpha - 1))
         return Constants(lipschitz, min(self.alpha, (1 + lipschitz) / 2) if lipschitz <= 1 else self.alpha)
@@ -77,7 +77,7 @@ class Operator:
         apply: Callable[[Tensor], Tensor],
         constants: Callable[[], Constants],
         gains: Callable[[int], Gains] = lambda blocks: None,
-    ) -> "Operator":
+    ) -> Operator:
         """For constructors: a batched map that leaves its argument alone, with constants found on demand."""
         operator = cls.__new__(cls)
         operator._apply, operator._derive, operator._gains = apply, constants, gains
@@ -111,7 +111,7 @@ class Operator:
     def __call__(self, x: Tensor | ArrayLike) -> Tensor:
         return self._apply(as_floats(x)[None])[0]
 
-    def __matmul__(self, inner: "Operator") -> "Operator":
+    def __matmul__(self, inner: Operator) -> Operator:
         """The composition: `(outer @ inner)(x) = outer(inner(x))`."""
         check_operators(inner)
 
@@ -178,7 +178,7 @@ def as_floats(values: Any) -> Tensor:
         tensor = (
             values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"Expected a number or an array of numbers, not {values!r:.60}.") from None
     if tensor.is_complex():
         raise InputError("Operators work on real numbers. Use torch.view_as_real for complex ones.")

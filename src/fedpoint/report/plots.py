@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from fedpoint.errors import InputError
 from fedpoint.report.curves import BAND, band, counter, metric_columns, spread
 
-Histories: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
+type Histories = pd.DataFrame | Mapping[str, pd.DataFrame]
 
 COLORS = ("#2563a8", "#d9730d", "#2a9468", "#c23b4b", "#7c56b3", "#8a6246", "#d065a8", "#5f6b76", "#1aa3b8")
 _DASHES = ("-", "--", ":", "-.")

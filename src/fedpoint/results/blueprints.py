@@ -20,7 +20,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
             with torch.device("meta"):
                 if repr(build(blueprint)) == repr(model):
                     return blueprint
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             pass  # The user has changed its layers.
     return {"class": name}
 

@@ -18,6 +18,7 @@ from fedpoint.results.result import Execution, Result
 from fedpoint.results.spreadsheets import write_csv
 from fedpoint.results.storage import StrPath
 from fedpoint.results.weights import SavedModels, State, Template, blueprint_of, state_of
+lazy from fedpoint.report.pages import Run, run_page
 
 _DELTA = 0.01
 
@@ -31,7 +32,7 @@ class _SavedGuarantee:
     refusal: str | None
 
     @classmethod
-    def of(cls, result: Result) -> "_SavedGuarantee":
+    def of(cls, result: Result) -> _SavedGuarantee:
         try:
             return cls(_DELTA, result.guarantee(_DELTA), None)
         except NoGuarantee as refusal:
@@ -195,8 +196,6 @@ def write_report(folder: StrPath) -> Path:
 
 
 def _page(result: Result, guarantee: _SavedGuarantee) -> bytes:
-    from fedpoint.report.pages import Run, run_page
-
     run = Run(
         history=result.history,
         stops=result.stops,

@@ -5,21 +5,23 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
-from fedpoint import __version__
 from fedpoint.errors import NoGuarantee
 from fedpoint.results.storage import StrPath
 from fedpoint.results.weights import state_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from fedpoint.version import __version__
+lazy from fedpoint.report.curves import final_values
+lazy from fedpoint.report.plots import plot_curves
+lazy from fedpoint.report.words import upper_bound
+lazy from fedpoint.results.folder import save
 
 
 def _versions() -> dict[str, str]:
@@ -113,15 +115,13 @@ class Result:
         x: str = "round",
         delta: float | None = 0.01,
         log: bool | None = None,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
+        ax: Axes | None = None,
+    ) -> Figure:
         """Plot the trials' median and quantile band of history columns (default: every metric).
 
         `x` is "round", "bytes" or "seconds". The guarantee at `delta` is drawn too, where one applies.
         Example: `result.plot("test_accuracy", x="bytes").savefig("accuracy.png")`.
         """
-        from fedpoint.report.plots import plot_curves
-
         try:
             guarantee = None if delta is None else self.guarantee(delta)
         except NoGuarantee:
@@ -130,14 +130,9 @@ class Result:
 
     def save(self, folder: StrPath) -> Path:
         """Write the run folder, which `fedpoint.load` opens. It is never written over another run."""
-        from fedpoint.results.folder import save
-
         return save(self, folder)
 
     def __repr__(self) -> str:
-        from fedpoint.report.curves import final_values
-        from fedpoint.report.words import upper_bound
-
         facts = [f"rounds={self.rounds}", f"stopped={self.stopped!r}"]
         if len(self.stops) > 1:
             facts.insert(0, f"trial 0 of {len(self.stops)}")

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from fedpoint.errors import InputError
 
-StrPath: TypeAlias = str | os.PathLike[str]
+type StrPath = str | os.PathLike[str]
 
-FORMAT = 1
+FORMAT = 2
 CHECKPOINT = "checkpoint.safetensors"
 DESCRIPTION = "run.json"
 MODEL = "model.safetensors"
@@ -124,7 +124,7 @@ def raw_bytes(tensor: Tensor) -> Tensor:
 class Writer:
     """The one writer of a folder. The system releases its lock when the process ends, however it ends."""
 
-    _open: ClassVar["WeakValueDictionary[Path, Writer]"] = WeakValueDictionary()
+    _open: ClassVar[WeakValueDictionary[Path, Writer]] = WeakValueDictionary()
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
@@ -160,7 +160,7 @@ class Writer:
 
     @classmethod
     @contextmanager
-    def for_run(cls, folder: Path, run_id: str) -> Iterator["Writer"]:
+    def for_run(cls, folder: Path, run_id: str) -> Iterator[Writer]:
         """The writer that this run's checkpoint has open, or else a new one."""
         if getattr(cls._open.get(folder.resolve()), "run_id", None) == run_id:
             yield cls._open[folder.resolve()]

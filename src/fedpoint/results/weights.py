@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fedpoint.errors import InputError
 from fedpoint.results import blueprints
 
-State: TypeAlias = dict[str, Tensor]
-Template: TypeAlias = nn.Module | Callable[[], nn.Module]
+type State = dict[str, Tensor]
+type Template = nn.Module | Callable[[], nn.Module]
 
 
 class SavedModels(Sequence[nn.Module]):

@@ -1,7 +1,7 @@
 """Test figures from sums that each site can compute alone, so that no row has to travel."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedpoint.data.tables import Encoding
 from fedpoint.report.notes import CalibrationBin
 
-Tally: TypeAlias = dict[str, NDArray[np.float64]]
+type Tally = dict[str, NDArray[np.float64]]
 """Arrays whose shapes depend on the encoding alone. Tallies add up entry by entry."""
 
 _CALIBRATION_BINS = 10

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from fedpoint.data.tables.names import fold, listed, no_such_column, quoted
 from fedpoint.data.tables.reading import SUFFIXES, StrPath, other_entries
 from fedpoint.errors import InputError, check_count
 
-Rows: TypeAlias = tuple[Tensor, Tensor]
-Parts: TypeAlias = list[tuple[str, Table]]
+type Rows = tuple[Tensor, Tensor]
+type Parts = list[tuple[str, Table]]
 """Tables with the name of the client that holds each. A client may have one from each of several files."""
 
 SIMULATED_CLIENTS = 10

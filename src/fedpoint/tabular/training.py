@@ -11,6 +11,8 @@ from fedpoint.results.result import Result
 from fedpoint.tabular.evaluation import assess
 from fedpoint.tabular.federation import Federation, prepare
 from fedpoint.tabular.notes import table_notes
+lazy from fedpoint.engines.simulator.simulation import simulate
+lazy from fedpoint.methods.lbfgs import LBFGS
 
 ROUNDS = 1_000
 TOLERANCE = 1e-4
@@ -41,9 +43,6 @@ def fit(
     `options` are the fields of `TableOptions`: `fit("visits.csv", target="readmitted", group="patient")`.
     For another model or other conditions, call `prepare`, `fp.simulate` and `describe`.
     """
-    from fedpoint.engines.simulator.simulation import simulate
-    from fedpoint.methods.lbfgs import LBFGS
-
     federation = prepare(data, TableOptions(**options), test=test, clients=clients, scheme=scheme, seed=seed)
     result = simulate(
         convex_model(federation.encoding),

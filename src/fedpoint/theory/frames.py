@@ -32,7 +32,7 @@ class Curve(NamedTuple):
     quantile: Array
 
     @classmethod
-    def from_moments(cls, name: str, moments: Array, delta: float) -> "Curve":
+    def from_moments(cls, name: str, moments: Array, delta: float) -> Curve:
         """From `[steps + 1]` root mean squares, or `[steps + 1, k]` moments of the first k `ORDERS`."""
         table = moments.reshape(len(moments), -1)
         return cls(name, table[:, 0], quantile_from_moments(table, delta, ORDERS[: table.shape[1]]))

@@ -96,7 +96,7 @@ class SavicAnalysis:
 
     def _b(self, steps: Array) -> Array:
         constants, problem = self.constants, self.constants.problem
-        smoothness, mu = constants.client_smoothness.max(), constants.client_mu.min()
+        smoothness, mu = float(constants.client_smoothness.max()), float(constants.client_mu.min())
         squares = constants.gradient_norms**2
         if self.batch_size is not None and constants.samples(self.batch_size):
             smoothness, mu = float(problem.model.row_smoothness(problem.pooled).max()), problem.model.l2

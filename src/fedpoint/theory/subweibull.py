@@ -34,12 +34,12 @@ class SubWeibull:
         check_number("SubWeibull's theta", self.theta, least=0)
         check_number("SubWeibull's nu", self.nu, least=0)
 
-    def __add__(self, other: "SubWeibull | float") -> "SubWeibull":
+    def __add__(self, other: SubWeibull | float) -> SubWeibull:
         other = _as_variable(other)
         estimated = self.estimated or other.estimated
         return SubWeibull(max(self.theta, other.theta), self.nu + other.nu, estimated=estimated)
 
-    def __mul__(self, other: "SubWeibull | float") -> "SubWeibull":
+    def __mul__(self, other: SubWeibull | float) -> SubWeibull:
         """Any product. Unless a factor is bounded, Cauchy-Schwarz costs `2^(theta1 + theta2)`."""
         other = _as_variable(other)
         product = self.times_independent(other)
@@ -49,12 +49,12 @@ class SubWeibull:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def times_independent(self, other: "SubWeibull") -> "SubWeibull":
+    def times_independent(self, other: SubWeibull) -> SubWeibull:
         """The product with a variable that is independent of this one."""
         estimated = self.estimated or other.estimated
         return SubWeibull(self.theta + other.theta, self.nu * other.nu, estimated=estimated)
 
-    def __pow__(self, power: float) -> "SubWeibull":
+    def __pow__(self, power: float) -> SubWeibull:
         check_number("The power of a SubWeibull", power, above=0)
         theta = power * self.theta
         return SubWeibull(theta, self.nu**power * max(1, power**theta), estimated=self.estimated)
@@ -85,7 +85,7 @@ class SubWeibull:
         return chance if chance.ndim else float(chance)
 
     @classmethod
-    def fit(cls, samples: ArrayLike) -> "SubWeibull":
+    def fit(cls, samples: ArrayLike) -> SubWeibull:
         """Estimate `theta` from the largest `2 sqrt(N)` magnitudes, and `nu` from the sample moments.
 
         This is a diagnostic: no sample can rule out a rare, large value, and on norms of vectors the estimate

@@ -252,7 +252,6 @@ MODELS = {
     "a weight added to the input": (narrow(lambda m, x: m.b(x.add_(m.a.bias))), rows),
     "strides": (narrow(lambda m, x: m.b((h := m.a(x)).as_strided(h.shape, (h.shape[1], 1)))), rows),
     "a write through flattened images": (convolution(written_through_flatten), images),
-    "torchscript": (lambda: quietly(torch.jit.script, around()), rows),
     "padding index": (embedded(padding_idx=0), tokens),
     "renormalized embedding": (embedded(max_norm=1.0), tokens),
     "sparse embedding": (embedded(sparse=True), tokens),

@@ -142,9 +142,8 @@ class Switching(nn.Sequential):
     [
         Encoder,
         lambda: Switching(network()),
-        lambda: torch.jit.script(nn.Sequential(nn.Dropout(0.5), nn.BatchNorm1d(4), network())),
     ],
-    ids=["a masked transformer", "a train method of its own", "torchscript"],
+    ids=["a masked transformer", "a train method of its own"],
 )
 def test_a_model_that_runs_other_code_in_eval_mode_is_scored_by_that_code(build):
     result = run(seeded(build).double(), trials=2, rounds=1)

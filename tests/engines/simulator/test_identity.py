@@ -62,6 +62,7 @@ WAYS = {
     "a list": lambda a: {"lr": over([a] * 4, lambda rates, r: rates[r])},
     "an array": lambda a: {"lr": over(np.full(4, a), lambda rates, r: rates[r])},
     "a dict": lambda a: {"lr": over({"lr": a}, lambda settings, r: settings["lr"])},
+    "a frozendict": lambda a: {"lr": over(frozendict(lr=a), lambda settings, r: settings["lr"])},
     "a namespace": lambda a: {"lr": over(Namespace(lr=a), lambda settings, r: start_of(settings))},
     "slots": lambda a: {"lr": over(Slotted(a), lambda settings, r: settings.lr)},
     "a callable object": lambda a: {"lr": Schedule(a)},
@@ -98,6 +99,20 @@ def test_logs_caches_counters_and_unread_settings_may_change(tmp_path):
 
 def test_a_function_without_a_module_is_described():
     assert describe(eval("lambda r: 1.0", {})) != describe(eval("lambda r: 2.0", {}))
+
+
+def test_a_lazy_import_counts_as_what_it_stands_for(tmp_path, monkeypatch):
+    def schedule(module, start):
+        (tmp_path / f"{module}.py").write_text(f"START = {start}")
+        namespace = {"__name__": "script"}
+        exec(f"lazy from {module} import START\ndef lr(round): return START / (1 + round)", namespace)
+        return namespace["lr"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    lr, other = schedule("slow_start", 0.1), schedule("quick_start", 0.2)
+    unused = describe(lr)
+    assert lr(0) == 0.1
+    assert describe(lr) == unused != describe(other)
 
 
 def test_a_finished_checkpoint_is_read_without_a_write(tmp_path, monkeypatch):

@@ -73,6 +73,7 @@ def test_a_number_in_the_package_is_still_a_setting(package, tmp_path):
 
 
 @pytest.mark.parametrize("opaque", [False, True])
+@pytest.mark.filterwarnings("ignore:.*another version of Python")
 def test_a_checkpoint_as_the_first_release_described_it_continues(opaque, package, tmp_path, monkeypatch):
     model = package["Model"]()
     model.register_buffer("constant", torch.ones(2))
@@ -80,6 +81,7 @@ def test_a_checkpoint_as_the_first_release_described_it_continues(opaque, packag
         patch.setattr(
             "fedpoint.engines.simulator.identity.digest_of_code", lambda m, **_: digest_of_code(m, m)
         )
+        patch.setattr("fedpoint.engines.checkpoints._BYTECODE", None)
         if opaque:
             patch.setattr("fedpoint.models.survey._evident_obstacle", lambda *_: "it is opaque")
         run(model, 1, checkpoint=tmp_path, mode="sequential")

@@ -15,6 +15,7 @@ from typing import Any
 
 import duckdb
 import torch
+lazy from python_calamine import CalamineError, CalamineWorkbook
 
 from fedpoint.data.tables import limits
 from fedpoint.data.tables.names import fold, listed, quoted, tidy
@@ -153,8 +154,6 @@ def _load_copy(cells: Cells, copy: Path, above: int) -> None:
 
 
 def _load_workbook(cells: Cells, path: Path, copy: Path, expected: set[str], options: TableOptions) -> None:
-    from python_calamine import CalamineError, CalamineWorkbook
-
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())

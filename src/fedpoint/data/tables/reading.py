@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -15,11 +14,10 @@ from fedpoint.data.tables.names import fold, listed, no_such_column, quoted
 from fedpoint.data.tables.options import TableOptions
 from fedpoint.data.tables.table import Column, Table
 from fedpoint.errors import InputError
+lazy from fedpoint.data.tables.cells import Cells, open_cells
+lazy from fedpoint.data.tables.columns import ColumnReader
 
-if TYPE_CHECKING:
-    from fedpoint.data.tables.cells import Cells
-
-StrPath: TypeAlias = str | os.PathLike[str]
+type StrPath = str | os.PathLike[str]
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _OTHER_TABLES = (".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".zip", ".sav", ".dta", ".sas7bdat", ".feather")
@@ -73,9 +71,6 @@ def _visible(folder: Path) -> list[Path]:
 
 def read_table(path: StrPath, options: TableOptions) -> Table:
     """A file to train on. Each column's kind follows from its cells."""
-    from fedpoint.data.tables.cells import open_cells
-    from fedpoint.data.tables.columns import ColumnReader
-
     required = [options.target, *options.identifiers]
     with open_cells(Path(path), required, options) as cells:
         dropped = {fold(name) for name in options.drop} - {fold(name) for name in required}
@@ -116,9 +111,6 @@ def read_features(
 
     With `target`, it must have the target too, and its client and group columns are read if it has them.
     """
-    from fedpoint.data.tables.cells import open_cells
-    from fedpoint.data.tables.columns import ColumnReader
-
     wanted: dict[str, str] = {column["name"]: column["kind"] for column in encoding["columns"]}
     if target:
         wanted[encoding["target"]["name"]] = encoding["target"]["kind"]
@@ -142,7 +134,7 @@ def read_features(
     return table, kept
 
 
-def _places(cells: "Cells", wanted: Collection[str], required: Iterable[str]) -> dict[str, int]:
+def _places(cells: Cells, wanted: Collection[str], required: Iterable[str]) -> dict[str, int]:
     """Where each wanted column is, by folded name."""
     keys = [fold(name) for name in cells.header]
     for name in required:
@@ -169,7 +161,7 @@ def _places(cells: "Cells", wanted: Collection[str], required: Iterable[str]) ->
     return places
 
 
-def _table(cells: "Cells", columns: Iterable[Column], count: int, left_out: dict[str, str]) -> Table:
+def _table(cells: Cells, columns: Iterable[Column], count: int, left_out: dict[str, str]) -> Table:
     if count == 0:
         raise InputError(f"{cells.source} has no rows below its header.")
     by_name = {fold(column.name): column for column in columns}

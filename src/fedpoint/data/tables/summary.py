@@ -80,7 +80,9 @@ def _summarize_column(train: Table, column: Column, people: NDArray[Any] | None)
         # Where nearly all values are rare, a common one is more likely a frequent visitor than a category.
         common &= rows[common].sum() >= _LEAST_COMMON_SHARE * len(values)
         subject = f"Column {quoted(column.name)} of {train.source}"
-        limits.check(common.sum(), limits.CATEGORIES, subject, "categories", "Name it in --drop or --group.")
+        limits.check(
+            int(common.sum()), limits.CATEGORIES, subject, "categories", "Name it in --drop or --group."
+        )
         summary["categories"] = _categories(
             column, [column.keys[code] for code in codes[common]], rows[common]
         )

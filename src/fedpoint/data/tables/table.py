@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedpoint.data.tables.names import fold
 
-Kind: TypeAlias = Literal["number", "date", "category", "empty"]
+type Kind = Literal["number", "date", "category", "empty"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Literal, NotRequired, TypeAlias, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from fedpoint.data.tables import limits
 from fedpoint.data.tables.names import fold, listed, quoted
@@ -12,7 +12,7 @@ from fedpoint.data.tables.summary import MOST_NUMERIC_CLASSES, ColumnSummary
 from fedpoint.data.tables.table import Kind
 from fedpoint.errors import InputError
 
-Task: TypeAlias = Literal["binary", "multiclass", "regression"]
+type Task = Literal["binary", "multiclass", "regression"]
 
 
 class Target(TypedDict):

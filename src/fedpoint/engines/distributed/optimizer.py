@@ -109,7 +109,7 @@ class LocalOptimizer(torch.optim.Optimizer):
         watched = torch.optim.Optimizer.profile_hook_step(func)
 
         @wraps(func)
-        def step(self: "LocalOptimizer", *args: Any, **kwargs: Any) -> Any:
+        def step(self: LocalOptimizer, *args: Any, **kwargs: Any) -> Any:
             is_watched = (
                 self._optimizer_step_pre_hooks
                 or self._optimizer_step_post_hooks

@@ -81,7 +81,7 @@ class Team:
     def reduce(self, tensor: Tensor, maximum: bool = False) -> Tensor:
         """The sum or maximum over ranks, with the same bits on each. It may overwrite the tensor."""
         options, own = dist.AllreduceOptions(), tensor.to(self.device).contiguous()
-        options.reduceOp = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM  # type: ignore[assignment]
+        options.reduceOp = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
         self._run(lambda group: group.allreduce([own], options))
         return own.to(tensor.device)
 

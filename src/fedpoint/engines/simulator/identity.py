@@ -1,6 +1,6 @@
 """What makes a simulation the same run, and the checkpoint that is kept under that identity."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
@@ -63,14 +63,11 @@ class Identity:
             "drifting data": describe(assembly.drift),
         }
 
-    def earlier_courses(self) -> Iterator[dict[str, Any]]:
-        """How earlier versions may have described the same run."""
+    def earlier_course(self) -> dict[str, Any]:
+        """Format 1 took more models for opaque, and then stored their constant buffers."""
         model, objective = self.assembly.models[0], self.assembly.objective
-        # They took more models for opaque, and then stored their constant buffers.
         stored = {*objective.layout.names, *objective.buffer_names, *self.assembly.varying}
-        for code in (self.course["model's code"], digest_of_code(model, own=model)):
-            for frozen in (self.course["frozen weights"], _digest_of_others(model, stored)):
-                yield self.course | {"model's code": code, "frozen weights": frozen}
+        return self.course | {"frozen weights": _digest_of_others(model, stored)}
 
     def _digest(self, data: ClientData) -> str:
         with seeded(streams.round_key(self.assembly.options.seed, "fingerprint", 0), self.assembly.device):
@@ -109,9 +106,8 @@ class Keeper:
         try:
             return Checkpoint(folder, self.identity.course)
         except InputError:
-            for course in self.identity.earlier_courses():
-                with suppress(InputError):
-                    return Checkpoint(folder, course)
+            with suppress(InputError):
+                return Checkpoint(folder, self.identity.earlier_course())
             raise
 
     def save(self, rounds: int, state: Callable[[], State]) -> None:

@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
     def width(self) -> int:
         return len(self.trial)
 
-    def select(self, which: Any) -> "Lanes":
+    def select(self, which: Any) -> Lanes:
         return Lanes._make(None if column is None else column[which] for column in self)
 
     def spread(self, by_trial: State) -> State:
@@ -86,7 +86,10 @@ class LaneStore:
     def write(self, lanes: Lanes, rows: State, keep: NDArray[np.bool_] | None = None) -> None:
         """Store the lanes' rows, or those that `keep` marks."""
         if keep is not None:
-            lanes, rows = lanes.select(keep), {name: row[np.flatnonzero(keep)] for name, row in rows.items()}
+            lanes, rows = (
+                lanes.select(keep),
+                {name: take_rows(row, np.flatnonzero(keep)) for name, row in rows.items()},
+            )
         if self._overwritten is not None and rows:
             self._overwritten.append((lanes, self.read(lanes, *rows)))
         for name, row in rows.items():

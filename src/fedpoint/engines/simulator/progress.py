@@ -13,7 +13,7 @@ _SHOWN = ("train_loss", "test_accuracy", "distance")
 
 
 def with_progress(
-    records: Generator[Record, None, None], done: int, rounds: int, wanted: bool | None
+    records: Generator[Record], done: int, rounds: int, wanted: bool | None
 ) -> Iterator[Record]:
     """The same records, under a bar on standard error: by default only in a terminal or a notebook."""
     console = Console(stderr=True)

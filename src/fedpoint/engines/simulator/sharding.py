@@ -98,7 +98,7 @@ class ShardedFederation(Federation):
     def _gather(self, team: Team) -> None:
         if self._scattered:
             for rank in range(team.size):
-                clients = np.flatnonzero(self._homes == rank)
+                clients = np.flatnonzero(self._homes == rank).tolist()
                 for table in self.client_state.tensors.values():
                     table[:, clients] = team.broadcast(table[:, clients], rank)
             self._scattered = False
@@ -168,8 +168,10 @@ class ShardedFederation(Federation):
         """In the order of one process, on which a trimmed mean's ties depend."""
         updates = totals.sums["update"].new_empty(lanes.width, totals.sums["update"].shape[1])
         if totals.kept:
-            updates[np.flatnonzero(owners == team.rank)] = torch.cat([kept[0] for kept in totals.kept])
+            updates[np.flatnonzero(owners == team.rank).tolist()] = torch.cat(
+                [kept[0] for kept in totals.kept]
+            )
         for rank in range(team.size):
-            rows = np.flatnonzero(owners == rank)
+            rows = np.flatnonzero(owners == rank).tolist()
             updates[rows] = team.broadcast(updates[rows], rank)
         totals.kept = [(updates, lanes.trial, lanes.weights)]

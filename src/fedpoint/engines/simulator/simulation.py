@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -38,8 +38,6 @@ from fedpoint.errors import InputError
 from fedpoint.methods.protocol import Method, State
 from fedpoint.results.result import Result
 from fedpoint.theory.federated import Schedules
-
-Arguments = ParamSpec("Arguments")
 
 STOPS = ("rounds", "converged", "diverged")
 _RUNNING, _CONVERGED, _DIVERGED = range(3)
@@ -129,7 +127,7 @@ class Simulation(Options):
     def _finished(self) -> bool:
         return self._history.rounds >= self.rounds or not np.count_nonzero(self._federation.running)
 
-    def _records(self) -> Generator[Record, None, None]:
+    def _records(self) -> Generator[Record]:
         self._keeper.open(self.load_state_dict)
         with ExitStack() as stack:
             stack.callback(self._keeper.close)
@@ -311,7 +309,7 @@ class Simulation(Options):
             self._reference.load_state_dict(state)
 
 
-def _to_the_end(build: Callable[Arguments, Simulation]) -> Callable[Arguments, Result]:
+def _to_the_end[**Arguments](build: Callable[Arguments, Simulation]) -> Callable[Arguments, Result]:
     def simulate(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         """Train `model` on the clients' data with `method` for some `rounds`, and give the result.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,9 +15,7 @@ from fedpoint.engines.simulator.options import Options
 from fedpoint.engines.simulator.sharding import ShardedFederation
 from fedpoint.errors import InputError
 from fedpoint.results.storage import to_json
-
-if TYPE_CHECKING:
-    from fedpoint.engines.simulator.simulation import Simulation
+lazy from fedpoint.engines.simulator.simulation import Simulation
 
 JOIN_TIMEOUT = timedelta(minutes=2)
 ROUND_TIMEOUT = timedelta(minutes=30)
@@ -26,7 +24,7 @@ _meetings = itertools.count()
 
 
 @contextmanager
-def spread(simulation: "Simulation") -> Iterator[Callable[[int], int | None]]:
+def spread(simulation: Simulation) -> Iterator[Callable[[int], int | None]]:
     """Share the rounds run within the block. Gives `ShardedFederation.agree`."""
     federation = simulation._federation
     assert isinstance(federation, ShardedFederation)
@@ -56,7 +54,7 @@ def _join(launch: Launch) -> Team:
     return gloo_team(store, launch.rank, launch.size, ROUND_TIMEOUT)
 
 
-def _start_alike(team: Team, simulation: "Simulation") -> None:
+def _start_alike(team: Team, simulation: Simulation) -> None:
     """Refuse ranks that describe different runs, and give all the state of rank 0."""
     first, *others = team.gather_json({key: to_json(one) for key, one in simulation._identity().items()})
     for rank, other in enumerate(others, 1):
@@ -70,7 +68,7 @@ def _start_alike(team: Team, simulation: "Simulation") -> None:
         simulation.load_state_dict(state)
 
 
-def _orders(simulation: "Simulation") -> tuple[Any, ...]:
+def _orders(simulation: Simulation) -> tuple[Any, ...]:
     """The arguments of `_follow`."""
     names = [field.name for field in fields(Options) if field.name not in _LEADER_ONLY]
     arguments = {name: getattr(simulation, name) for name in (*names, "clients", "method")}
@@ -87,8 +85,6 @@ def _follow(
     rank: int, connect: Callable[[], Team], models: Any, arguments: Any, devices: list[str], progress: Any
 ) -> None:
     """A worker's life: the same simulation without evaluation, in the rounds that rank 0 asks for."""
-    from fedpoint.engines.simulator.simulation import Simulation
-
     model = models[0] if len(models) == 1 else iter(models).__next__
     simulation = Simulation(model, device=devices[rank % len(devices)], **arguments)
     federation = simulation._federation

@@ -64,7 +64,7 @@ class Worker(ABC):
         """How steps have run so far, for the result."""
 
     @abstractmethod
-    def clients(self, lanes: Lanes, round: int, message: State) -> "Chunk":
+    def clients(self, lanes: Lanes, round: int, message: State) -> Chunk:
         """A chunk of lanes, which start from the buffers in `message`."""
 
     def _limits(self, size: int) -> tuple[int, int, int]:

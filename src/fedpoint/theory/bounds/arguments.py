@@ -1,13 +1,11 @@
 """Checks of the array arguments that the bounds share."""
 
-from typing import TypeAlias
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedpoint.errors import InputError, NoGuarantee, check_count, check_number
 
-Array: TypeAlias = NDArray[np.float64]
+type Array = NDArray[np.float64]
 
 
 def sizes(name: str, values: ArrayLike) -> Array:

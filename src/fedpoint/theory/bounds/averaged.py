@@ -38,10 +38,9 @@ def averaged_residual(
             )
         radius = 0.0
     check_number("radius", radius, least=0)
-    if first.ndim:
-        potential = np.sum(first**2 / shaped("p", chances, first.shape, "(blocks,)"))
-    else:
-        potential = first**2 / chances.min()
+    potential = np.sum(
+        first**2 / (shaped("p", chances, first.shape, "(blocks,)") if first.ndim else chances.min())
+    )
     added = per_step("spread", spread, steps) ** 2 + b * (b + 2 * radius)
     added = added + sigma * (sigma + 2 * radius) / chances.min()
     means = (potential + added.cumsum()) / np.arange(1, steps + 1)

@@ -62,7 +62,7 @@ def block_moments(
         scale = shaped("gain", gain, (steps, blocks), "(steps, blocks)")
 
     def combined(moments: Array) -> Array:
-        return np.hypot.reduce(moments, axis=1) if weights is None else moments @ matrix[:, 0]
+        return np.asarray(np.hypot.reduce(moments, axis=1) if weights is None else moments @ matrix[:, 0])
 
     a = np.tile(first, (len(k), 1))
     curve = np.empty((steps + 1, len(k)))

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 from numpy.typing import ArrayLike
+lazy from scipy.stats import binom
 
 from fedpoint.errors import check_count, check_number
 from fedpoint.theory.bounds.arguments import (
@@ -103,8 +104,6 @@ def markov_quantile(mean: ArrayLike, delta: float) -> Array:
 
 def sure_updates(p: float, steps: int, delta: float) -> Array:
     """For each number of steps, the largest `j` with `P(fewer than j updates) <= delta`."""
-    from scipy.stats import binom
-
     check_number("p", p, above=0, most=1)
     check_count("steps", steps, least=0)
     check_delta(delta)
