@@ -36,10 +36,11 @@ endef
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,flower]'
 	touch $@
 
-# The peers get an environment of their own, with the same PyTorch. pfl runs on a later Python than it declares.
+# The peers get an environment of their own, with the same PyTorch.
+# pfl runs on a later Python than it declares, and without dp-accounting's dm-tree, which does not build there.
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(create-environment)
 	$(BENCH_BIN)/python -m pip install --quiet $$(grep '^torch==' constraints.txt) \
 		--requirement benchmarks/requirements.txt --editable .
-	$(BENCH_BIN)/python -m pip install --quiet --ignore-requires-python pfl==0.6.0
+	$(BENCH_BIN)/python -m pip install --quiet --ignore-requires-python --no-deps pfl==0.6.0 dp-accounting==0.5.1
 	touch $@

@@ -210,6 +210,8 @@ CASES = {
     "branching-savic": network(networks.Branching, _SHORT_ROWS, lr=1e-3, kind=fp.SAVIC),
     "one-client": network(partial(fp.MLP, 20, 10, 64), _SHORT_ROWS, lr=0.1, cohort=1)._replace(rounds=400),
     "gru": network(partial(networks.Recurrent, nn.GRU), _TEXT, lr=1.0),
+    "cells": network(networks.Cells, _TEXT, lr=1.0),
+    "dense-embedding": network(networks.dense_bag_of_words, _TEXT, lr=0.5),
     "sparse-embedding": network(networks.bag_of_words, _TEXT, lr=0.5),
     "large-embedding": network(partial(networks.bag_of_words, 1_000_000), _TEXT, lr=0.5),
     "batchnorm": network(partial(networks.normalized_cnn, nn.BatchNorm2d), _IMAGES, lr=0.03),

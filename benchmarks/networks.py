@@ -33,6 +33,21 @@ class Recurrent(nn.Module):
         return self.head(self.recurrence(self.tokens(x))[0].mean(1))
 
 
+class Cells(nn.Module):
+    """A recurrence written step by step, with a weight-normalized head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.cell = nn.Embedding(VOCABULARY, WIDTH), nn.GRUCell(WIDTH, WIDTH)
+        self.head = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, CLASSES))
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = None
+        for token in self.tokens(x).unbind(1):
+            state = self.cell(token, state)
+        return self.head(state)
+
+
 class Branching(nn.Module):
     """A 20-32-10 network that branches on its data, so it can be neither stacked nor traced."""
 
@@ -48,6 +63,11 @@ class Branching(nn.Module):
 def bag_of_words(words: int = 50_000) -> nn.Module:
     """A batch touches under 1% of its table."""
     return nn.Sequential(nn.EmbeddingBag(words, 32, sparse=True), nn.Linear(32, CLASSES))
+
+
+def dense_bag_of_words() -> nn.Module:
+    """A table of middling size, with PyTorch's default dense gradient."""
+    return nn.Sequential(nn.EmbeddingBag(10_000, 32), nn.Linear(32, CLASSES))
 
 
 def normalized_cnn(normalization: Callable[[int], nn.Module]) -> nn.Module:

@@ -1,5 +1,6 @@
 """FedAvg in pfl-research: one process, data on the device, and no evaluation on clients after round 0."""
 
+import asyncio
 import os
 
 import numpy as np
@@ -48,6 +49,7 @@ class _Clock(TrainingProcessCallback):
 def run(job: Job, rounds: int) -> Outcome:
     os.environ["PFL_PYTORCH_DEVICE"] = job.device
     np.random.seed(0)
+    asyncio.set_event_loop(asyncio.new_event_loop())  # pfl expects one to be there.
     classifier = _Classifier(job.model).to(job.device)
     model = PyTorchModel(classifier, torch.optim.SGD, torch.optim.SGD(classifier.parameters(), lr=1.0))
     clients = {number: [part.to(job.device) for part in client] for number, client in enumerate(job.clients)}

@@ -6,6 +6,9 @@ from tvopt import costs, solvers
 from benchmarks.contenders.numpy_loop import federate
 from benchmarks.job import Job, Outcome
 
+# tvopt calls `float` on arrays of one entry, which NumPy no longer allows.
+costs.float = lambda value: np.asarray(value).item()
+
 
 def run(job: Job, rounds: int) -> Outcome:
     # tvopt's cost is a sum over rows, not a mean.
