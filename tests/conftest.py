@@ -11,6 +11,8 @@ os.environ["MPLBACKEND"] = "Agg"
 # Tests run side by side, a process to a core.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 # A job started in the background ignores Ctrl-C, and would pass that on to the tests of it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from fedpoint.models import derivatives, rewrites, tracing
 from fedpoint.models.objective import Objective
 
+pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 pytestmark = [] if INTERPRETED else pytest.mark.gpu

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fedpoint.models.kernels import OPTIONS
+
 _PROGRAMS_THAT_FILL_A_GPU = 1024
 
 
@@ -143,7 +145,9 @@ def _launch(
     pixels, outs, entries = 64 if adjoint else 128, _tile(channels, 64), _tile(filters[0, 0].numel(), 32)
     grid = triton.cdiv(rows * height * width, pixels), triton.cdiv(channels, outs), lanes
     tensors = packed(images), packed(filters), None if bias is None else bias.contiguous(), gate, out
-    _convolve[grid](*tensors, rows, shape, channels, adjoint, relu, _precision(), pixels, outs, entries)
+    _convolve[grid](
+        *tensors, rows, shape, channels, adjoint, relu, _precision(), pixels, outs, entries, **OPTIONS
+    )
     return out
 
 
@@ -192,7 +196,7 @@ def filter_gradient(slopes: Tensor, images: Tensor, taps: list[int], window: lis
     shape = _Shape._make([*images.shape[2:], height, width, *taps, *window])
     arguments = packed(images), packed(slopes), parts, rows, share, shape, channels, _precision()
     # With more warps, Triton transposes both tiles for the larger tensor-core instruction, at 4x the time.
-    _correlate[blocks, parts.shape[1], lanes](*arguments, pixels, outs, entries, num_warps=2)
+    _correlate[blocks, parts.shape[1], lanes](*arguments, pixels, outs, entries, num_warps=2, **OPTIONS)
     return parts.sum(1).to(slopes.dtype).movedim(4, 2)
 
 

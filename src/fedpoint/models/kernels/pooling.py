@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fedpoint.models.kernels import OPTIONS
 from fedpoint.models.kernels.convolution import new_images, packed
 
 _BLOCK = 512
@@ -92,6 +93,7 @@ def pool(images: Tensor, taps: list[int]) -> tuple[Tensor, Tensor]:
         images[0].numel(),
         _Shape(*images.shape[2:], *taps),
         _BLOCK,
+        **OPTIONS,
     )
     return out, winners
 
@@ -114,6 +116,7 @@ def unpool(slopes: Tensor, winners: Tensor, sides: list[int], taps: list[int]) -
         out[0].numel(),
         _Shape(*out.shape[2:], *taps),
         _BLOCK,
+        **OPTIONS,
     )
     return out
 

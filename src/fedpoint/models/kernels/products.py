@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fedpoint.models.fast_layers import THIN_ROWS
+from fedpoint.models.kernels import OPTIONS
 
 _DEPTH_PER_PROGRAM = 896
 
@@ -64,6 +65,7 @@ def _launch(left: Tensor, right: Tensor, out: Tensor, add: bool, tile: _Tile) ->
         *sides,
         num_warps=warps,
         num_stages=stages,
+        **OPTIONS,
     )
 
 
