@@ -67,4 +67,4 @@ lazy from fedpoint.theory.planning import plan as plan
 lazy from fedpoint.theory.step_search import Unreachable as Unreachable
 lazy from fedpoint.theory.subweibull import SubWeibull as SubWeibull
 
-__all__ = [name for name in dir() if not name.startswith("_")]
+__all__ = [name for name in dir() if not name.startswith("_") and name != "version"]
