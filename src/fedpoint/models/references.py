@@ -134,9 +134,10 @@ class Walk:
             if self._whole and not self._scratch:
                 with suppress(Exception):  # A mapping that imports on demand may lack the package.
                     value = holder[key]
-            if isinstance(value, LazyImportType) and not self._scratch:
-                with suppress(Exception):  # Otherwise a digest would depend on what has been used so far.
-                    value = value.resolve()
+            if isinstance(value, LazyImportType):
+                # Otherwise its first use would look like a change, to a watch and to a digest.
+                with suppress(Exception):
+                    value = holder[key] = value.resolve()
             self._add([Found(key, value, read)])
 
     def _add(self, found: Iterable[Found]) -> None:

@@ -203,3 +203,18 @@ def test_the_length_of_the_backward_pass_grows_with_the_depth():
         survey_of(nn.Sequential(nn.Linear(4, 3), *(nn.Tanh() for _ in range(depth)))) for depth in (1, 11)
     )
     assert deep.operations - shallow.operations == 10
+
+
+LAZY_LOSS = """
+lazy import torch.nn.functional as F
+lazy import not_installed
+
+def loss(output, target):
+    return F.cross_entropy(output, target) if len(output) else not_installed.loss()
+"""
+
+
+def test_the_first_use_of_a_lazy_import_is_no_change_of_state():
+    exec(LAZY_LOSS, script := {"__name__": "script"})
+    first, second = (survey_of(network(), loss=script["loss"]) for _ in range(2))
+    assert first == second and first.obstacle is None
