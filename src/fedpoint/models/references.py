@@ -196,7 +196,7 @@ class Walk:
 
     def _open_object(self, value: Any) -> None:
         kind = type(value)
-        if kind.__dictoffset__:
+        if _has_vars(value):
             self._holders.append((vars(value), set()))
         if not is_library(kind.__module__):
             self._follow(kind)
@@ -208,6 +208,11 @@ class Walk:
             )
             if id(value) not in self._own:
                 self._follow(*value.parameters(recurse=False), *value.buffers(recurse=False))
+
+
+def _has_vars(value: Any) -> bool:
+    """A type variable has room for attributes, and still no `__dict__`."""
+    return bool(type(value).__dictoffset__) and hasattr(value, "__dict__")
 
 
 def _plain_kind(holder: Any) -> Any:
@@ -236,7 +241,7 @@ def _mark(value: Any) -> Any:
         state = object()  # It may have moved, and there is no telling.
     elif isinstance(value, random.Random):
         state = value.getstate()
-    elif type(value).__dictoffset__ and not isinstance(value, type | ModuleType):
+    elif _has_vars(value) and not isinstance(value, type | ModuleType):
         state = len(vars(value))
     return id(value), state
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+from typing import cast
 
 import numpy as np
 import pytest
@@ -218,3 +219,10 @@ def test_the_first_use_of_a_lazy_import_is_no_change_of_state():
     exec(LAZY_LOSS, script := {"__name__": "script"})
     first, second = (survey_of(network(), loss=script["loss"]) for _ in range(2))
     assert first == second and first.obstacle is None
+
+
+def test_code_may_refer_to_a_type_variable():
+    def loss[Value: torch.Tensor](output: Value, target):
+        return cast(Value, functional.cross_entropy(output, target))
+
+    assert_trains_plainly(network, loss=loss)
