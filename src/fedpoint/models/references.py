@@ -113,7 +113,7 @@ class Walk:
         self._scratch, self._whole = scratch, whole
         self._holders: list[tuple[Any, set[str]]] = []
         opened: set[int] = set()
-        if own is not None and not self._whole:
+        if own is not None:
             opened |= {id(table) for part in own.modules() for table in (part._parameters, part._buffers)}
         done = 0
         while done < min(len(self.found), most):

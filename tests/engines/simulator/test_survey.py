@@ -226,3 +226,11 @@ def test_code_may_refer_to_a_type_variable():
         return cast(Value, functional.cross_entropy(output, target))
 
     assert_trains_plainly(network, loss=loss)
+
+
+def test_a_model_may_read_its_own_table_of_parameters():
+    def wiring(model, x):
+        return model.body(x) + model.body[-1]._parameters["bias"]
+
+    assert survey_of(Custom(wiring)).obstacle is None
+    assert_trains_plainly(lambda: Custom(wiring))
