@@ -123,6 +123,51 @@ def test_a_state_that_carries_every_buffer_and_does_not_list_them_continues(monk
     assert_same_weights(later.run().model, earlier.run().model, 0)
 
 
+def into_the_next_row(model, x):
+    model.table[45 + model.visits] = x[0]
+    model.visits += 1
+
+
+def test_an_error_that_comes_of_sharing_is_not_the_users():
+    clients = [*CLIENTS, CLIENTS[1]]  # The table has room for one client's writes in a round, and not two.
+    result = fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=1)
+    assert_same_weights(
+        result.model, plain_fedavg(make(into_the_next_row), clients, rounds=1, lr=0.1, steps=2)
+    )
+    with pytest.raises(IndexError):
+        fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=2)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(4, 3)
+        self.register_buffer("shift", torch.zeros(4))
+
+    def forward(self, x):
+        if len(x) == 5:
+            self.shift.add_(x.mean(0))
+        return self.layer((x + self.shift)[None])[0][0]
+
+
+def test_stacked_lanes_get_their_own_copies_of_a_buffer_that_they_fail_to_write_to():
+    model, clients = seeded(Recurrent).double(), labelled((6, 5, 5))
+    result = fp.simulate(model, clients, fp.FedAvg(**STEPS), rounds=2, mode="stacked", device="cpu")
+    assert_same_weights(result.model, plain_fedavg(model, clients, rounds=2, lr=0.1, steps=2))
+
+
+class CountsEvaluations(Branching):
+    def forward(self, x):
+        if not self.training:
+            self.visits += 1
+        return super().forward(x)
+
+
+def test_what_a_trial_call_writes_in_eval_mode_stays_out_of_the_model():
+    model = seeded(CountsEvaluations).double()
+    assert fp.simulate(model, CLIENTS, fp.FedAvg(**STEPS), rounds=2, test=CLIENTS[0]).model.visits == 3
+
+
 class Words(nn.Module):
     def __init__(self):
         super().__init__()

@@ -12,7 +12,8 @@ from fedpoint.arrays import same_bits
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.federation import Federation, Outcome
 from fedpoint.methods.protocol import State
-from fedpoint.models.layout import BUFFER_KINDS, buffer_layouts
+from fedpoint.models.footprint import Footprint
+from fedpoint.models.layout import BUFFER_KINDS, buffer_layouts, named_tensors
 
 
 class Guesses:
@@ -20,7 +21,8 @@ class Guesses:
 
     def __init__(self, assembly: Assembly, federation: Federation) -> None:
         self._assembly, self._objective, self._federation = assembly, assembly.objective, federation
-        self._starts = {name: self._objective.tensors[name].clone() for name in assembly.still}
+        given = named_tensors(assembly.models[0])  # Trial calls may have written to the objective's copies.
+        self._starts = {name: given[name].detach().to(assembly.device, copy=True) for name in assembly.still}
         self._watch()
 
     def _watch(self) -> None:
@@ -33,11 +35,28 @@ class Guesses:
         untouched = self._objective.holds(name) and buffer._version == self._versions[name]
         return not (untouched and same_bits(buffer, self._starts[name]))
 
+    def _trusted_footprint(self) -> Footprint | None:
+        footprint = self._federation.footprint
+        return footprint if footprint and footprint.trusted else None
+
+    def _suspects(self) -> list[str]:
+        """The shared buffers that may be behind an error. Stacked lanes fail at their first write to one."""
+        if self._assembly.options.workers > 1:  # The other ranks are in mid-round, and cannot go back.
+            return []
+        return [name for name in self._versions if self._federation.worker.plan.stacked or self._moved(name)]
+
     def run(self, play_round: Callable[[], Outcome]) -> Outcome:
-        federation, footprint = self._federation, self._federation.footprint
-        while (footprint := footprint if footprint and footprint.trusted else None) or self._versions:
+        federation = self._federation
+        while (footprint := self._trusted_footprint()) or self._versions:
             with federation.undoable() as undo:
-                outcome = play_round()
+                try:
+                    outcome = play_round()
+                except Exception:
+                    if not (suspects := self._suspects()):
+                        raise
+                    undo()
+                    self._hand_out(suspects)
+                    continue
                 faults = [bool(footprint and not footprint.verify()), *map(self._moved, self._versions)]
                 tables, *buffers = faults = federation.on_any_rank(faults)
                 if not any(faults):
