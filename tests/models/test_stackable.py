@@ -7,9 +7,11 @@ import torch
 from small_federations import assert_same_weights, labelled, plain_fedavg, seeded, trace_at_once
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.parametrizations import weight_norm
 
 import fedpoint as fp
+from fedpoint.models import derivatives
 
 SIZES, MANY = (6, 6, 4), 2**13
 SEQUENCES = labelled(SIZES, (2, 4))
@@ -79,6 +81,25 @@ def test_a_model_stacks_and_trains_as_in_a_plain_loop(name, monkeypatch):
         result = fp.simulate(model, clients, WHOLE, rounds=2, mode=mode, compile=compile, device="cpu")
         assert result.execution.compilation == ("eager" if compile is False else "traced from round 1")
         assert_same_weights(result.model, expected)
+
+
+@pytest.mark.parametrize("name", ["weight norm", "small bag", "large bag"])
+def test_a_hessian_product_is_the_slope_of_the_gradient(name):
+    build, ((x, y), *_) = MODELS[name]
+    model = seeded(build).double()
+    parameters = list(model.parameters())
+    directions = seeded(lambda: [torch.randn_like(parameter) for parameter in parameters])
+
+    def loss():
+        return functional.cross_entropy(model(x.double() if x.is_floating_point() else x), y)
+
+    def gradient_after(step):
+        torch._foreach_add_([parameter.data for parameter in parameters], directions, alpha=step)
+        return parameters_to_vector(torch.autograd.grad(loss(), parameters))
+
+    with derivatives.twice_differentiable(False):
+        product = parameters_to_vector(derivatives.hessian_products(loss(), parameters, directions))
+    torch.testing.assert_close(product, (gradient_after(1e-6) - gradient_after(-2e-6)) / 2e-6)
 
 
 def test_a_traced_lookup_also_gives_whole_gradients(monkeypatch):

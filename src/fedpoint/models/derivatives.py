@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedpoint.models.objective import Objective
-from fedpoint.models.stackable import SpelledOut
+from fedpoint.models.stackable import TWICE_DIFFERENTIABLE, SpelledOut
 
 LossFunction = Callable[..., Tensor]
 """`(parameters, buffers, leaves[, row_weights]) -> loss`, as an Objective is."""
@@ -77,9 +77,10 @@ def unscaled_gradients(objective: Objective, loss: Tensor, inputs: list[Tensor])
 
 @contextmanager
 def twice_differentiable(recurrent: bool) -> Iterator[None]:
-    """Leave out the fused attention and recurrent kernels, which have no second derivative."""
+    """Leave out the fused kernels that lack a right second derivative, such as those of attention."""
     with ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(SpelledOut(TWICE_DIFFERENTIABLE))
         stack.enter_context(torch.enable_grad())
         if recurrent:
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))

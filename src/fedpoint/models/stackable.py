@@ -26,10 +26,15 @@ def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None
     return output if bias is None else output + bias
 
 
-_FORMS: Replacements = {
-    functional.embedding: lookups.embedding,
+TWICE_DIFFERENTIABLE: Replacements = {
     functional.embedding_bag: lookups.embedding_bag,
     torch._weight_norm: _weight_norm,
+}
+"""PyTorch's own bag has no second derivative, and its weight norm has a wrong one."""
+
+_FORMS: Replacements = {
+    **TWICE_DIFFERENTIABLE,
+    functional.embedding: lookups.embedding,
     torch.bilinear: _bilinear,
     **recurrence.FORMS,
 }
@@ -41,10 +46,14 @@ def needs_spelling_out(part: nn.Module) -> bool:
 
 
 class SpelledOut(TorchFunctionMode):
+    def __init__(self, forms: Replacements = _FORMS) -> None:
+        super().__init__()
+        self._forms = forms
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _FORMS and (result := _FORMS[function](*args, **kwargs)) is not None:
+        if function in self._forms and (result := self._forms[function](*args, **kwargs)) is not None:
             return result
         return function(*args, **kwargs)
