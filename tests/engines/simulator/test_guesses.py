@@ -128,14 +128,16 @@ def into_the_next_row(model, x):
     model.visits += 1
 
 
-def test_an_error_that_comes_of_sharing_is_not_the_users():
-    clients = [*CLIENTS, CLIENTS[1]]  # The table has room for one client's writes in a round, and not two.
-    result = fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=1)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_error_that_comes_of_sharing_is_not_the_users(workers):
+    # The table has room for one client's writes in a round, and not two.
+    clients = [*CLIENTS, *[CLIENTS[1]] * 3]
+    result = fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=1, workers=workers)
     assert_same_weights(
         result.model, plain_fedavg(make(into_the_next_row), clients, rounds=1, lr=0.1, steps=2)
     )
     with pytest.raises(IndexError):
-        fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=2)
+        fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=2, workers=workers)
 
 
 class Recurrent(nn.Module):

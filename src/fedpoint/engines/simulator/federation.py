@@ -59,6 +59,8 @@ class Federation:
         self.server_method = method.with_numbers(numbers)
         self.server = self.server_method.server_state(x) | buffers
         self.buffer_names = tuple(buffers)
+        self.shares_buffers = False
+        """Whether an error may come from lanes writing to a buffer that was taken for constant."""
         self.running = np.ones(self.trials, bool)
         self.queue = participation.start(links.seed, streams, self.population)
         kept = self.server_method.client_state(x) | links.client_state(x)

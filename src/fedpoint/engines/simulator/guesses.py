@@ -4,6 +4,7 @@ Each guess is checked after every round. A wrong one is given up, and the round 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 from fedpoint.arrays import same_bits
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.federation import Federation, Outcome
+from fedpoint.engines.simulator.sharding import FailedOnSomeRank, ShardedFederation
 from fedpoint.methods.protocol import State
 from fedpoint.models.footprint import Footprint
 from fedpoint.models.layout import BUFFER_KINDS, buffer_layouts, named_tensors
@@ -29,6 +31,7 @@ class Guesses:
         objective = self._objective
         shared = (name for name in self._starts if name not in objective.carried_names)
         self._versions = {name: objective.tensors[name]._version for name in shared}
+        self._federation.shares_buffers = bool(self._versions)
 
     def _moved(self, name: str) -> bool:
         buffer = self._objective.tensors[name]
@@ -39,11 +42,14 @@ class Guesses:
         footprint = self._federation.footprint
         return footprint if footprint and footprint.trusted else None
 
-    def _suspects(self) -> list[str]:
+    def _suspects(self, error: Exception) -> list[str]:
         """The shared buffers that may be behind an error. Stacked lanes fail at their first write to one."""
-        if self._assembly.options.workers > 1:  # The other ranks are in mid-round, and cannot go back.
-            return []
-        return [name for name in self._versions if self._federation.worker.plan.stacked or self._moved(name)]
+        federation, names = self._federation, list(self._versions)
+        flags = [federation.worker.plan.stacked or self._moved(name) for name in names]
+        if isinstance(error, FailedOnSomeRank):
+            # With none to blame, the error comes again once nothing is shared, and is then raised as it is.
+            return list(compress(names, federation.on_any_rank(flags))) or names
+        return [] if isinstance(federation, ShardedFederation) else list(compress(names, flags))
 
     def run(self, play_round: Callable[[], Outcome]) -> Outcome:
         federation = self._federation
@@ -51,8 +57,8 @@ class Guesses:
             with federation.undoable() as undo:
                 try:
                     outcome = play_round()
-                except Exception:
-                    if not (suspects := self._suspects()):
+                except Exception as error:
+                    if not (suspects := self._suspects(error)):
                         raise
                     undo()
                     self._hand_out(suspects)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,10 @@ from fedpoint.streams import Indices
 
 _PLACED_ONE_BY_ONE = 256
 _PROCEED, _STOP, _GATHER = range(3)
+
+
+class FailedOnSomeRank(Exception):
+    """Raised on all ranks together, so that they can go back to the start of the round."""
 
 
 def balance(costs: NDArray[Any], ranks: int) -> Indices:
@@ -144,10 +148,14 @@ class ShardedFederation(Federation):
         owners, own = self._owners(lanes, team.size), replace(outcome, drops=set())
         own.bytes_up, self._scattered = np.zeros(self.trials), self._homes is not None
         # Ranks that shared a seed would give their clients the same dropout masks.
-        with seeded(streams.round_key(self.links.seed, f"rank {team.rank}/{exchange.name}", round), device):
+        key = streams.round_key(self.links.seed, f"rank {team.rank}/{exchange.name}", round)
+        totals, note = Totals(self.trials, self.method.aggregator, ()), None
+        with suppress(Exception) if self.shares_buffers else nullcontext(), seeded(key, device):
             totals = super()._collect(exchange, message, lanes.select(owners == team.rank), round, own)
-        note = own.bytes_up.tolist(), list(own.drops), [lanes.width, int(lanes.sizes.sum())]
+            note = own.bytes_up.tolist(), list(own.drops), [lanes.width, int(lanes.sizes.sum())]
         reports = gather_reports(team, totals, note)
+        if any(report.note is None for report in reports):
+            raise FailedOnSomeRank
         pool(team, totals, reports, device)
         sizes, drops, cohorts = zip(*(report.note for report in reports), strict=True)
         if any(cohort != cohorts[0] for cohort in cohorts):
@@ -168,9 +176,8 @@ class ShardedFederation(Federation):
         """In the order of one process, on which a trimmed mean's ties depend."""
         updates = totals.sums["update"].new_empty(lanes.width, totals.sums["update"].shape[1])
         if totals.kept:
-            updates[np.flatnonzero(owners == team.rank).tolist()] = torch.cat(
-                [kept[0] for kept in totals.kept]
-            )
+            own = np.flatnonzero(owners == team.rank).tolist()
+            updates[own] = torch.cat([kept[0] for kept in totals.kept])
         for rank in range(team.size):
             rows = np.flatnonzero(owners == rank).tolist()
             updates[rows] = team.broadcast(updates[rows], rank)
