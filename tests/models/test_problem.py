@@ -96,7 +96,9 @@ def test_data_that_is_not_finite_has_no_optimum():
     assert np.isfinite(problem.client_smoothness).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("rows, features, classes", [(30_000, 60, 2), (8000, 30, 4), (500, 400, 2)])
+@pytest.mark.parametrize(
+    "rows, features, classes", [(30_000, 60, 2), (8000, 30, 4), (500, 400, 2), (600, 250, 5)]
+)
 def test_a_costly_hessian_is_not_formed_for_all_rows(rows, features, classes, monkeypatch):
     x, y = datasets.make_classification(rows, features, n_informative=8, n_classes=classes, random_state=0)
     x[:, 0] = np.arange(rows) == 1  # A rare category, which a sample of the rows misses.

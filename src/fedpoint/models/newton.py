@@ -14,6 +14,10 @@ _MOST_STEPS = 300
 _CHEAP_HESSIAN = 2**26
 """Multiplications."""
 _ROWS_PER_SAMPLED = 16
+_NEAR = 0.05
+"""After a step with this decrement, as a share of the value, the curvatures hardly move again."""
+_ROUNDING = 1e-31
+"""The decrement that rounding in the gradient leaves, likewise."""
 
 
 def minimize(model: ConvexModel, block: Block, start: Tensor, tolerance: float = 1e-25) -> Tensor:
@@ -24,9 +28,9 @@ def minimize(model: ConvexModel, block: Block, start: Tensor, tolerance: float =
     if iterative and rows > 2 * _ROWS_PER_SAMPLED * size and not start.any():
         start = minimize(model, _sample(model, block), start, tolerance=1e-3)
     # From far away, where the loss is all but piecewise linear, Newton's method crawls. Zero is safe.
-    starts = torch.stack([torch.zeros_like(start), start])[None]
+    starts = torch.stack([torch.zeros_like(start), start] if start.any() else [start])[None]
     values, gradients = model.value_and_gradient(starts, block)
-    better = int(values[0, 1] < values[0, 0])
+    better = int(values[0, -1] < values[0, 0])
     z, value, gradient = starts[:, better, None], values[:, better], gradients[:, better, None]
     if not (value.isfinite().all() and gradient.isfinite().all()):
         return start + math.nan
@@ -41,6 +45,7 @@ def minimize(model: ConvexModel, block: Block, start: Tensor, tolerance: float =
         if preconditioner is None:
             step = _factorized_step(model.hessian(z, block)[0, 0], gradient[0, 0]).view_as(z)
         else:
+            preconditioner.move_to(z, lasting=previous <= _NEAR * level)
             step = _conjugate_gradient_step(preconditioner, z, gradient, level)
         decrement = float((step * gradient).sum())
         # Once values no longer tell points apart, steps are taken for as long as they keep shrinking.
@@ -77,13 +82,12 @@ def _conjugate_gradient_step(
 ) -> Tensor:
     block = precondition.block
     times = precondition.model.hessian_operator(z.to(block.x), block)
-    precondition.move_to(z)
     step, residual = torch.zeros_like(z), gradient.clone()
     direction = precondition(residual)
     size = float((residual * direction).sum())
     # Rough steps serve far from the optimum. Tightening them on the way keeps convergence superlinear.
-    share = min(0.1, max(math.sqrt(size / max(value, 1e-300)), torch.finfo(block.x.dtype).eps))
-    goal = max(size * share, 1e-33 * value)
+    share = min(0.1, max((size / max(value, 1e-300)) ** 0.75, torch.finfo(block.x.dtype).eps ** 1.5))
+    goal = max(size * share, _ROUNDING * value)
     for _ in range(10 * z.numel()):
         if size <= goal:
             break
