@@ -128,6 +128,25 @@ def test_every_step_is_measured_however_many_are_gathered(shape, trials):
     assert_allclose(result.history.residual, 0.01 * lengths)
 
 
+@pytest.mark.parametrize(
+    "function, expected, calls",
+    [
+        (lambda x: x.flip(0), [[2, 1], [4, 3]], 1),
+        (lambda x: torch.ones(2), [[1, 1], [1, 1]], 1),
+        (torch.func.grad(lambda x: torch.nn.functional.mse_loss(x, 0 * x.detach())), [[1, 2], [3, 4]], 1),
+        (lambda x: x if x[0] > 2 else -x, [[-1, -2], [3, 4]], 3),
+        (lambda x: x + 0 * torch.rand(2), [[1, 2], [3, 4]], 3),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_one_call_serves_all_trials_unless_it_branches_or_draws(function, expected, calls):
+    shapes = []
+    operator = ops.Operator(lambda x: shapes.append(x.shape) or function(x))
+    assert operator.batched(torch.tensor([[1.0, 2.0], [3.0, 4.0]])).tolist() == expected
+    assert shapes == [(2,)] * calls
+    assert torch.rand(2).shape == (2,)  # It would raise if the mapping were still on.
+
+
 @pytest.mark.parametrize("batched, trials", [(False, 1), (True, 2)])
 def test_a_function_may_reuse_its_output(batched, trials):
     out = torch.empty((trials, 2) if batched else 2, dtype=torch.float64)

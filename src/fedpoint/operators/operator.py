@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from torch._C import _functorch
 
 from fedpoint.errors import InputError, check_number
 
@@ -145,7 +146,7 @@ class _OverTrials:
             return torch.stack([self._checked(x[0].clone())])
         if self.mappable and len(x) > 1:
             try:
-                return torch.vmap(self._checked)(_copy_on_write(x)).detach()
+                return _mapped(self._checked, _copy_on_write(x)).detach()
             except Exception:  # NumPy, branches and the like. A real fault is raised again by the loop.
                 self.mappable = False
         # Many solvers raise on NaN, so a trial that has diverged is left as it is.
@@ -164,6 +165,24 @@ class _OverTrials:
             )
         alike = result.dtype == x.dtype and result.device == x.device
         return result if alike and not result.requires_grad else result.detach().to(x)
+
+
+def _mapped(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`torch.vmap(function)(x)` without its walks over nested arguments, a sixth of a small step."""
+    _load_mapping_rules()
+    trials = x.shape[0]
+    level = _functorch._vmap_increment_nesting(trials, "error")
+    try:
+        image = function(_functorch._add_batch_dim(x, 0, level))
+        return _functorch._remove_batch_dim(image, level, trials, 0)
+    finally:
+        _functorch._vmap_decrement_nesting()
+
+
+@cache
+def _load_mapping_rules() -> None:
+    """Some operations get theirs only at the first call of `torch.vmap`."""
+    torch.vmap(torch.neg)(torch.zeros(1, device="cpu"))
 
 
 def _copy_on_write(x: Tensor) -> Tensor:
