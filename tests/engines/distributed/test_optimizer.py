@@ -119,6 +119,16 @@ def test_a_lone_ranks_reply_is_the_mean_unless_it_is_not_finite():
     assert opt.dropped == [(3, 0)]
 
 
+@pytest.mark.parametrize("odd, total", [(None, 2), (torch.tensor([4.0]).to_sparse(), 6)])
+def test_a_gradient_may_be_missing_or_sparse_in_one_step(odd, total):
+    model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+    opt = fp.LocalOptimizer(model, fp.FedAvg(lr=1.0))
+    for second in (torch.ones(1), odd, torch.ones(1)):
+        model[0].grad, model[1].grad = torch.ones(1), second
+        opt.step()
+    assert [parameter.item() for parameter in model] == [-3, -total]
+
+
 def test_accumulation_and_a_grad_scaler_change_nothing():
     plain, scaled, method = network().float(), network().float(), fp.SAVIC(lr=0.01, local_steps=2)
     train(plain, fp.LocalOptimizer(plain, method), (DATA[0].float(), DATA[1]), 5)

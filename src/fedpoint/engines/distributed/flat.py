@@ -102,11 +102,12 @@ class FlatParameters:
         for view, piece in zip(self._gradient_views, pieces, strict=True):
             if piece is None:
                 view.zero_()
-            elif piece.is_sparse:
+            elif piece.is_sparse and piece.dense_dim():
                 view.zero_().add_(piece.to(view.dtype))
             else:
+                # Single sparse entries would miss their place: `add_` counts a view's offset twice for them.
                 views.append(view)
-                dense.append(piece)
+                dense.append(piece.to_dense())
         if dense:
             torch._foreach_copy_(views, dense)
         return self._gradient
