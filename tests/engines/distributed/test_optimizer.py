@@ -119,6 +119,17 @@ def test_a_lone_ranks_reply_is_the_mean_unless_it_is_not_finite():
     assert opt.dropped == [(3, 0)]
 
 
+def test_a_step_size_may_become_a_tensor_that_changes_in_place():
+    model, rate, path = nn.Linear(1, 1, bias=False), torch.tensor(0.0), []
+    nn.init.zeros_(model.weight)
+    opt, model.weight.grad = fp.LocalOptimizer(model, fp.FedAvg(lr=1.0)), torch.ones(1, 1)
+    for value in (1.0, 1.0, 2.0, 4.0, 1.0):
+        opt.param_groups[0]["lr"] = rate.fill_(value) if path else value
+        opt.step()
+        path.append(model.weight.item())
+    assert path == [-1, -2, -4, -8, -9]
+
+
 @pytest.mark.parametrize("odd, total", [(None, 2), (torch.tensor([4.0]).to_sparse(), 6)])
 def test_a_gradient_may_be_missing_or_sparse_in_one_step(odd, total):
     model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])

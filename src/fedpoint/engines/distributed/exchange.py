@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import fresh_copy
+from fedpoint.arrays import fresh_copy, is_small
 from fedpoint.conditions.packing import pack_floats, unpack_floats
 from fedpoint.engines.distributed.pooling import Report, gather_reports, pool
 from fedpoint.engines.distributed.team import Team
@@ -73,7 +73,8 @@ class _LoneTotals(Totals):
         if not all(map(is_finite, reply.values())):
             return np.zeros(1, bool)
         # Copies, since the server may keep or overwrite a mean.
-        self.weight, self.sums = weights, {name: fresh_copy(entry) for name, entry in reply.items()}
+        self.sums = {name: one.clone() if is_small(one) else fresh_copy(one) for name, one in reply.items()}
+        self.weight = weights
         return None
 
     def means(self) -> State:
@@ -88,6 +89,7 @@ class Wire:
     ) -> None:
         self.team, self.links, self.aggregator, self._like = team, links, aggregator, like
         self.weights = np.array(weights, float)
+        self._client = _TRIAL + team.rank
         self._total_weight = sum(weights)
         self._apart = links.uplink is not None or not aggregator.summable
         self.bytes_up = 0
@@ -135,7 +137,7 @@ class Wire:
             packed.append(uplink.pack(vector[0], keys, contractive=contractive))
             return self._unpack(packed[0], self.team.rank, round), len(packed[0])
 
-        update, size = self.links.upload(update, state, _TRIAL, round, _TRIAL + self.team.rank, transmit)
+        update, size = self.links.upload(update, state, _TRIAL, round, self._client, transmit)
         return update, int(size), packed[0] if packed else pack_floats(update) if self._apart else None
 
     def _unpack(self, payload: Tensor, rank: int, round: int) -> Tensor:

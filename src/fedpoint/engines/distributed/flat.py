@@ -57,6 +57,7 @@ class FlatParameters:
         self._versions: list[int] = []
         self._loose: list[Tensor] = []
         self._loose_views: list[Tensor] = []
+        self._always_dense = True
 
     def read(self) -> None:
         """Take in whatever the user has done to the parameters."""
@@ -98,6 +99,12 @@ class FlatParameters:
 
     def gradient(self, pieces: Sequence[Tensor | None]) -> Tensor:
         """The pieces as one vector that lasts until the next call. An unused parameter counts as zero."""
+        if self._always_dense:
+            try:  # A look at each piece takes half as long as a small model's copy.
+                torch._foreach_copy_(self._gradient_views, pieces)  # type: ignore[arg-type]
+                return self._gradient
+            except TypeError, RuntimeError:  # A piece is missing or sparse. A real fault recurs below.
+                self._always_dense = False
         views, dense = [], []
         for view, piece in zip(self._gradient_views, pieces, strict=True):
             if piece is None:

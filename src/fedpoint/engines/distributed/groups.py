@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fedpoint.methods.protocol import Batch
 
 Group = dict[str, Any]
 _PER_GROUP = ("lr", "weight_decay")
+_settings_of = itemgetter(*_PER_GROUP)
 
 
 def read_groups(model: nn.Module, params: Iterable[Any] | None, method: LocalMethod) -> list[Group]:
@@ -47,13 +49,19 @@ class GroupSteps:
         self._slices = Slices(flat, places)
         self._sliced = self._slices.worthwhile and method.entrywise
         self._steppers: list[Callable[[Work, Batch, int, Number], None]] = []
+        self._settings: list[tuple[float, float]] | None = None
 
     def refresh(self, groups: Sequence[Group]) -> None:
+        if (settings := list(map(_settings_of, groups))) == self._settings:
+            return
+        self._settings = None
         self._rate.refresh(groups)
         if self._decay.refresh(groups):
             self.method = self._with_decay(self._decay.number)
             self._stepper = self.method.stepper()
             self._steppers = [self._with_decay(one).stepper() for one in self._decay.values if self._sliced]
+        if all(isinstance(one, float | int) for pair in settings for one in pair):  # Tensors change in place.
+            self._settings = settings
 
     def _with_decay(self, decay: Number) -> LocalMethod:
         return self._given.with_numbers({"weight_decay": decay})  # type: ignore[dict-item]

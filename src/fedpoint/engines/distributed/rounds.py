@@ -73,6 +73,7 @@ class Rounds:
 
     def _plan(self) -> None:
         self._sampling = self.method.sampling(self.round)
+        self._length = self._sampling.steps_for(1)
         self._place = self.wire.links.seed, self.round, self.wire.team.rank
         *self._preludes, self._training = self.method.exchanges(self.server, self.round)
 
@@ -108,7 +109,7 @@ class Rounds:
             self.taken += 1
         self.steps += 1
         self.position += 1
-        if self.position >= self._sampling.steps_for(1):
+        if self.position >= self._length:
             self._synchronize()
 
     def finish(self) -> None:
