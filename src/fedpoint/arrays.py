@@ -61,6 +61,11 @@ def fresh_copy(tensor: Tensor) -> Tensor:
     return fresh_like(tensor).copy_(tensor)
 
 
+def addable(gradient: Tensor) -> Tensor:
+    """Only whole rows stay sparse. For single entries, `add_` on a CPU counts a view's offset twice."""
+    return gradient.to_dense() if gradient.is_sparse and not gradient.dense_dim() else gradient
+
+
 def keep_freed_memory() -> None:
     """Without this, each step may give its memory back to the system, and fault it in again.
 

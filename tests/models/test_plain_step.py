@@ -1,6 +1,7 @@
 """One lane's step on a CPU against autograd, with large embedding tables in particular."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -36,6 +37,15 @@ def hooked():
     return table
 
 
+class SparseGradient(torch.autograd.Function):
+    forward = staticmethod(lambda context, weight: weight.clone())
+    backward = staticmethod(lambda context, slopes: slopes.to_sparse())
+
+
+def with_a_sparse_gradient(layer, x):
+    return functional.linear(x, SparseGradient.apply(layer.weight), layer.bias)
+
+
 MODELS = {
     "plain": (lambda: Pooled(nn.Embedding(ROWS, WIDTH)), True),
     "padded": (lambda: Pooled(nn.Embedding(ROWS, WIDTH, padding_idx=2)), True),
@@ -65,6 +75,15 @@ def test_a_step_deposits_the_scaled_gradient(name, add):
     assert_close(loss, expected.detach())
     for target, parameter in zip(targets, model.parameters(), strict=True):
         assert_close(target, parameter.detach() * add - (0 if parameter.grad is None else parameter.grad / 2))
+
+
+def test_a_gradient_of_single_sparse_entries_reaches_its_own_parameter():
+    model = seeded(lambda: nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3), nn.Linear(3, 3))).double()
+    clients = [(x.double(), y) for x, y in CLIENTS]
+    expected = plain_fedavg(copy.deepcopy(model), clients, rounds=2, lr=0.1, steps=2)
+    model[1].forward = MethodType(with_a_sparse_gradient, model[1])
+    result = fp.simulate(model, clients, fp.FedAvg(lr=0.1, local_steps=2), rounds=2)
+    assert_same_weights(result.model, expected)
 
 
 @pytest.mark.parametrize("mode", ["sequential", "stacked"])

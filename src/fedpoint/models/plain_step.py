@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedpoint.arrays import addable
 from fedpoint.models import derivatives
 from fedpoint.models.footprint import Footprint
 from fedpoint.models.objective import Objective
@@ -63,7 +64,7 @@ def _deposit(targets: Sequence[Tensor], gradients: Sequence[Tensor | None], add:
             if not add:
                 target.zero_()
         elif gradient.is_sparse or (not add and scale != 1):
-            (target if add else target.zero_()).add_(gradient, alpha=scale)
+            (target if add else target.zero_()).add_(addable(gradient), alpha=scale)
         else:
             dense_targets.append(target)
             dense.append(gradient)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from fedpoint.arrays import addable
 from fedpoint.errors import InputError
 from fedpoint.methods.protocol import State
 from fedpoint.models.layout import (
@@ -109,12 +110,11 @@ class FlatParameters:
         for view, piece in zip(self._gradient_views, pieces, strict=True):
             if piece is None:
                 view.zero_()
-            elif piece.is_sparse and piece.dense_dim():
-                view.zero_().add_(piece.to(view.dtype))
+            elif piece.is_sparse:
+                view.zero_().add_(addable(piece).to(view.dtype))
             else:
-                # Single sparse entries would miss their place: `add_` counts a view's offset twice for them.
                 views.append(view)
-                dense.append(piece.to_dense())
+                dense.append(piece)
         if dense:
             torch._foreach_copy_(views, dense)
         return self._gradient
