@@ -38,6 +38,11 @@ def test_json_is_valid_and_alone(capsys):
     assert capsys.readouterr().out == '{"loss": null, "rounds": 3, "bands": [null, 0.5]}\n'
 
 
+def test_a_command_that_has_traced_ends_quietly():
+    code = "import torch._dynamo; from fedpoint.cli import main; main()"
+    assert subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True).stderr == b""
+
+
 def test_a_command_called_from_python_leaves_the_collector_alone():
     before = gc.get_threshold(), gc.get_freeze_count()
     assert run("--version").status == 0

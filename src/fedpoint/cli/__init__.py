@@ -1,6 +1,6 @@
 """The command line: a file per command.
 
-Command files import PyTorch, pandas and the like inside their functions, so that `--help` answers at once.
+Command files import PyTorch, pandas and the like lazily, so that `--help` answers at once.
 """
 
 import gc
@@ -47,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # they load and once more at the exit, would take a third of a short command's time.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     status = _run(sys.argv[1:])
-    gc.freeze()
+    if "triton" not in sys.modules:  # Tracing loads it, and it would report its frozen objects as leaks.
+        gc.freeze()
     return status
 
 
