@@ -1,5 +1,6 @@
 import csv
 import io
+import math
 
 import pandas as pd
 
@@ -16,6 +17,13 @@ def test_formulas_become_text_and_numbers_stay_numbers():
     assert header == ["'=name", "'-x", "kind"]
     assert rows == [[label, "-0.30000000000000004", label] for label in expected]
     pd.testing.assert_frame_equal(table, before)
+
+
+def test_floats_are_written_as_pandas_writes_them():
+    table, text = pd.DataFrame({"a": [0.1, -0.0, 1e16, 1e-5, 5e-324, math.inf, math.nan]}), io.StringIO()
+    table["b"] = (table["a"] / 3).astype("float32")
+    write_csv(table, text)
+    assert text.getvalue() == table.to_csv(index=False)
 
 
 def test_mixed_and_colliding_values(tmp_path):

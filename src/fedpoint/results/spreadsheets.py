@@ -10,6 +10,7 @@ from fedpoint.results.storage import StrPath
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_MOST_BOXED_CELLS = 2**23
 
 
 def as_text(value: str) -> str:
@@ -28,4 +29,7 @@ def write_csv(table: pd.DataFrame, target: StrPath | TextIO) -> None:
             texts = {text: as_text(text) for text in {value for value in values if isinstance(value, str)}}
             cells = [texts[value] if isinstance(value, str) else value for value in values]
             safe.isetitem(position, pd.array(cells, dtype=object))
+        elif dtype == "float64" and table.size <= _MOST_BOXED_CELLS:
+            # Python spells a float twice as fast as NumPy, with the same digits.
+            safe.isetitem(position, table.iloc[:, position].astype(object))
     safe.to_csv(target, header=[as_text(str(name)) for name in table.columns], index=False)
