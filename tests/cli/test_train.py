@@ -26,7 +26,7 @@ def in_a_folder_with_a_table(tmp_path, monkeypatch):
 @pytest.fixture
 def quick(monkeypatch):
     """Drawing the report takes longer than these runs do."""
-    monkeypatch.setattr("fedpoint.report.pages.run_page", lambda run: "")
+    monkeypatch.setattr("fedpoint.results.folder._page", lambda result, guarantee: b"")
 
 
 def assert_same_model(first, second):
