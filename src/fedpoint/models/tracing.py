@@ -167,17 +167,17 @@ def _trace(
 ) -> fx.GraphModule:
     tensors, structure = tree_flatten(arguments)
 
-    layers = FastLayers(replacements)
+    fast_layers = FastLayers(replacements)
 
     def with_fast_layers(*arguments: Any) -> Tensor:
-        with layers:
+        with fast_layers:
             return function(*arguments)
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         return loss_and_gradients(with_fast_layers, *tree_unflatten(tensors, structure))
 
     module = make_fx(flat)(*tensors)
-    if layers.layout_mattered:
+    if fast_layers.layout_mattered:
         return _trace(function, arguments, {})
     for node in module.graph.find_nodes(op="placeholder")[1 : 1 + len(arguments[1])]:
         node.meta["parameter"] = True
