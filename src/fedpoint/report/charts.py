@@ -29,7 +29,11 @@ _POINTS_PER_CHART = 2000
 @contextmanager
 def _axes() -> Iterator[Axes]:
     with matplotlib.style.context(["default", _STYLE]):
-        yield panels(size=(4.6, 2.9))[1][0]
+        figure, (ax,) = panels(size=(4.6, 2.9))
+        # Fixed margins line the charts up, and fitting them would draw each one twice.
+        figure.set_layout_engine(None)
+        figure.subplots_adjust(left=0.18, right=0.95, bottom=0.16, top=0.94)
+        yield ax
 
 
 def _svg(ax: Axes) -> Markup:

@@ -61,7 +61,7 @@ def prepare(
         raise InputError(
             "The files or --client-column already name the clients: leave out --clients and --split."
         )
-    files = [tables.read_table(file, options) for file in tables.table_files(data)]
+    files = tables.read_tables(data, options)
     _check_names(files, data, options)
     parts = _by_client(files, options)
     train, held_out = list[tuple[str, Table]](), list[tuple[str, Table]]()
@@ -173,9 +173,7 @@ def _split_rule(options: TableOptions, test: StrPath | None, seed: int) -> str:
 
 
 def _read_test(test: StrPath, encoding: Encoding, options: TableOptions, train: Parts) -> Parts:
-    files = [
-        tables.read_features(file, encoding, options, target=True)[0] for file in tables.table_files(test)
-    ]
+    files = [table for table, _ in tables.read_features(test, encoding, options, target=True)]
     if options.group:
         columns = {table.source: table.column(options.group) for _, table in train}
         seen = {key for column in columns.values() for key in column.keys}

@@ -29,15 +29,14 @@ def predict(
     """
     result, encoding, reading = _open(run, options)
     keep = [keep] if isinstance(keep, str) else keep
-    files, frames = tables.table_files(data), []
-    for file in files:
-        table, kept = tables.read_features(file, encoding, reading, keep=keep)
+    frames = []
+    for table, kept in tables.read_features(data, encoding, reading, keep=keep):
         batches = np.split(np.arange(len(table)), range(_BATCH_ROWS, len(table), _BATCH_ROWS))
         features = (tables.encode_features(table.take(rows), encoding) for rows in batches)
         outputs = torch.cat([outputs_of(result.model, x, encoding) for x in features]).numpy()
         front = [pd.DataFrame(kept)] if kept else []
         if Path(data).expanduser().is_dir():
-            front.insert(0, pd.DataFrame({"file": [file.name] * len(table)}))
+            front.insert(0, pd.DataFrame({"file": [Path(table.source).name] * len(table)}))
         frames.append(pd.concat([*front, _predictions(outputs, encoding)], axis=1))
     return pd.concat(frames, ignore_index=True)
 
@@ -54,10 +53,8 @@ def _predictions(outputs: Any, encoding: Encoding) -> pd.DataFrame:
 def evaluate(run: Result | StrPath, data: StrPath, **options: Any) -> dict[str, float]:
     """Accuracy and AUC, or R squared, RMSE and MAE, on the rows of `data` that have a known target."""
     result, encoding, reading = _open(run, options)
-    files = (
-        tables.read_features(file, encoding, reading, target=True)[0] for file in tables.table_files(data)
-    )
-    sets = [tables.encode(table, encoding) for table in files]
+    files = tables.read_features(data, encoding, reading, target=True)
+    sets = [tables.encode(table, encoding) for table, _ in files]
     if not any(len(y) for _, y in sets):
         raise InputError(f"No row of {data} has a target that training knows.")
     return assess(result.model, sets, encoding)[1]

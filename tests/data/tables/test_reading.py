@@ -8,8 +8,10 @@ import pytest
 from visits import saved, visits
 
 from fedpoint import InputError
-from fedpoint.data.tables import TableOptions, limits, read_table, table_files
+from fedpoint.data.tables import TableOptions, limits, read_table
 from fedpoint.data.tables.cells import open_cells
+from fedpoint.data.tables.database import private_database
+from fedpoint.data.tables.reading import table_files
 
 FRAME = visits(40)
 CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
@@ -237,7 +239,10 @@ def test_limits(tmp_path, monkeypatch, limit, unit):
 
 def test_the_database_reaches_no_other_file_and_loads_no_extension(tmp_path):
     path = saved(FRAME, tmp_path / "site.csv")
-    with open_cells(path, ["age"], TableOptions(target="age")) as cells:
+    with (
+        private_database() as database,
+        open_cells(database, path, ["age"], TableOptions(target="age")) as cells,
+    ):
         with pytest.raises(duckdb.PermissionException):
             cells.fetch("FROM read_csv(?)", str(path))
         for setting in (

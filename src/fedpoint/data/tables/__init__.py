@@ -9,7 +9,7 @@ x, y = encode(train, encoding)                         # at a site
 
 from fedpoint.data.tables.encoding import Encoding, encode, encode_features, encode_target, labelled, merge
 from fedpoint.data.tables.options import TableOptions
-from fedpoint.data.tables.reading import holds_tables, read_features, read_table, table_files
+from fedpoint.data.tables.reading import holds_tables, read_features, read_table, read_tables
 from fedpoint.data.tables.splitting import split_rows
 from fedpoint.data.tables.summary import Summary, summarize
 from fedpoint.data.tables.table import Table
@@ -27,7 +27,7 @@ __all__ = [
     "merge",
     "read_features",
     "read_table",
+    "read_tables",
     "split_rows",
     "summarize",
-    "table_files",
 ]

@@ -1,23 +1,22 @@
-"""A file's cells, in a private DuckDB database that can reach no other file and no network."""
+"""A file's cells, as a table in DuckDB."""
 
 import csv
 import itertools
 import json
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import duckdb
-import torch
 lazy from python_calamine import CalamineError, CalamineWorkbook
 
 from fedpoint.data.tables import limits
+from fedpoint.data.tables.database import Database
 from fedpoint.data.tables.names import fold, listed, quoted, tidy
 from fedpoint.data.tables.options import TableOptions
 from fedpoint.errors import InputError
@@ -45,21 +44,18 @@ class Cells:
 
 
 @contextmanager
-def open_cells(path: Path, expected: Collection[str], options: TableOptions) -> Iterator[Cells]:
+def open_cells(
+    database: Database, path: Path, expected: Collection[str], options: TableOptions
+) -> Iterator[Cells]:
     """The cells below the header, which is the row that names the most `expected` columns."""
     limits.check(path.stat().st_size, limits.BYTES, str(path), "bytes", _FEWER)
     load = {".parquet": _load_parquet, ".xlsx": _load_workbook}.get(path.suffix.lower(), _load_text)
-    offline: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    # DuckDB would count cores that this process may not use, and its threads would then hinder each other.
-    config = offline | {"threads": torch.get_num_threads()}
-    with tempfile.TemporaryDirectory() as scratch, closing(duckdb.connect(config=config)) as database:
-        database.execute("SET temp_directory = ?", [scratch])
-        database.execute("SET allowed_directories = ?", [[scratch]])
-        database.execute("SET enable_external_access = false; SET enable_progress_bar = false")
-        database.execute("SET TimeZone = 'UTC'")
-        cells = Cells(database, str(path), typed=load is not _load_text)
+    # Temporary tables and macros end with this connection, so no file meets another's.
+    with database.connection.cursor() as connection:
+        connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+        cells = Cells(connection, str(path), typed=load is not _load_text)
         # DuckDB reads a copy, so that it takes no part of a user's path for a pattern or an address.
-        load(cells, path, Path(scratch, "copy"), {fold(name) for name in expected}, options)
+        load(cells, path, database.scratch / "copy", {fold(name) for name in expected}, options)
         yield cells
 
 
@@ -135,7 +131,7 @@ def _load_copy(cells: Cells, copy: Path, above: int) -> None:
     columns = {f"c{index}": "VARCHAR" for index in range(len(cells.header))}
     # Nothing is left to the sniffer, which skips rows and changes separator until a ragged file fits.
     query = f"""
-        CREATE TABLE cells AS FROM read_csv(?, columns = ?, delim = ?, quote = '"', escape = '"',
+        CREATE TEMP TABLE cells AS FROM read_csv(?, columns = ?, delim = ?, quote = '"', escape = '"',
             comment = '', header = false, auto_detect = false, new_line = '\\n')
         WHERE coalesce({", ".join(columns)}) IS NOT NULL"""
     try:
@@ -217,7 +213,7 @@ def _load_parquet(cells: Cells, path: Path, copy: Path, expected: set[str], opti
                 cells.numeric.add(index)
             value = "NULL" if index in cells.nested else f"#{index + 1}"
             chosen.append(f"{value}{'' if index in cells.numeric else '::VARCHAR'} AS c{index}")
-        cells.fetch(f"CREATE TABLE cells AS SELECT {', '.join(chosen)} FROM {file}", str(copy))
+        cells.fetch(f"CREATE TEMP TABLE cells AS SELECT {', '.join(chosen)} FROM {file}", str(copy))
     except duckdb.Error as error:
         cause = str(error).splitlines()[0].replace(str(copy), path.name)
         raise InputError(f"{path} is damaged or no Parquet file: {cause}") from error

@@ -19,20 +19,20 @@ MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?")
 MISSING_NUMBER = (*MISSING, "none", "-", ".")  # Among words, these can be categories.
 
 _MACROS = r"""
-CREATE MACRO bare(x) AS replace(trim(x, E' \t\n' || chr(160) || chr(8239)), chr(8722), '-');
-CREATE MACRO absent(x) AS x IS NULL OR list_contains(getvariable('missing'), lower(bare(x)));
-CREATE MACRO plain(x) AS CASE WHEN NOT contains(x, '_') THEN try_cast(x AS DOUBLE) END;
-CREATE MACRO with_point(x) AS coalesce(plain(x), plain(
+CREATE TEMP MACRO bare(x) AS replace(trim(x, E' \t\n' || chr(160) || chr(8239)), chr(8722), '-');
+CREATE TEMP MACRO absent(x) AS x IS NULL OR list_contains(getvariable('missing'), lower(bare(x)));
+CREATE TEMP MACRO plain(x) AS CASE WHEN NOT contains(x, '_') THEN try_cast(x AS DOUBLE) END;
+CREATE TEMP MACRO with_point(x) AS coalesce(plain(x), plain(
     CASE WHEN regexp_full_match(bare(x), '[+-]?[1-9]\d{0,2}([,''’\pZ]\d{3})+(\.\d*)?')
     THEN regexp_replace(bare(x), '[,''’\pZ]', '', 'g') ELSE bare(x) END));
-CREATE MACRO with_comma(x) AS CASE WHEN contains(x, '.')
+CREATE TEMP MACRO with_comma(x) AS CASE WHEN contains(x, '.')
     THEN with_point(translate(x, ',.', '.,')) ELSE with_point(replace(x, ',', '.')) END;
-CREATE MACRO with_unit(x) AS regexp_full_match(bare(x),
+CREATE TEMP MACRO with_unit(x) AS regexp_full_match(bare(x),
     '\p{Sc} ?-?[\d.,]+|-?[\d.,]+ ?(%|\p{Sc}|[°µ]?[a-zA-Z]{1,4}(/[a-zA-Z]+)?)');
-CREATE MACRO like_date(x) AS regexp_matches(bare(x),
+CREATE TEMP MACRO like_date(x) AS regexp_matches(bare(x),
     '^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][a-zA-Z]{3,9}[- ]\d{2,4}|[a-zA-Z]{3,9} \d\d?, \d{4})'
     || '([ T]\d|$)');
-CREATE MACRO year_first(x) AS CASE WHEN regexp_matches(bare(x), '^\d{4}[-/.]')
+CREATE TEMP MACRO year_first(x) AS CASE WHEN regexp_matches(bare(x), '^\d{4}[-/.]')
     THEN try_cast(regexp_replace(bare(x), '^(\d+)[/.](\d+)[/.]', '\1-\2-') AS TIMESTAMPTZ) END;
 """  # noqa: RUF001
 _MARKS = {".": "with_point", ",": "with_comma"}
@@ -113,7 +113,7 @@ class ColumnReader:
             if not self._firsts:
                 texts = ", ".join(f"c{place}::VARCHAR" for place in range(len(self.cells.header)))
                 self.cells.fetch(
-                    f"CREATE TABLE every AS SELECT rowid AS row, unnest([{texts}]) AS x, "
+                    f"CREATE TEMP TABLE every AS SELECT rowid AS row, unnest([{texts}]) AS x, "
                     f"unnest(range({len(self.cells.header)})) AS place FROM cells"
                 )
             if condition not in self._firsts:
@@ -200,7 +200,7 @@ class ColumnReader:
     def _list_texts(self, index: int) -> NDArray[np.int64]:
         """Put the column's distinct texts in the table `texts`. Returns each row's place there, or -1."""
         self.cells.fetch(
-            "CREATE OR REPLACE TABLE texts AS "
+            "CREATE OR REPLACE TEMP TABLE texts AS "
             f"SELECT c{index}::VARCHAR AS x, count(*) AS n, min(rowid) AS row "
             f"FROM cells WHERE c{index} IS NOT NULL GROUP BY 1"
         )

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,10 @@ from fedpoint.data.tables.table import Column, Table
 from fedpoint.errors import InputError
 lazy from fedpoint.data.tables.cells import Cells, open_cells
 lazy from fedpoint.data.tables.columns import ColumnReader
+lazy from fedpoint.data.tables.database import Database, private_database
 
 type StrPath = str | os.PathLike[str]
+type Verbatim = dict[str, list[str | None]]
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _OTHER_TABLES = (".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".zip", ".sav", ".dta", ".sas7bdat", ".feather")
@@ -69,10 +71,20 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
 
 
+def read_tables(path: StrPath, options: TableOptions) -> list[Table]:
+    """A file to train on, or each of a folder's. A column's kind follows from its cells."""
+    with private_database() as database:
+        return [_read_table(database, file, options) for file in table_files(path)]
+
+
 def read_table(path: StrPath, options: TableOptions) -> Table:
-    """A file to train on. Each column's kind follows from its cells."""
+    with private_database() as database:
+        return _read_table(database, Path(path), options)
+
+
+def _read_table(database: Database, path: Path, options: TableOptions) -> Table:
     required = [options.target, *options.identifiers]
-    with open_cells(Path(path), required, options) as cells:
+    with open_cells(database, path, required, options) as cells:
         dropped = {fold(name) for name in options.drop} - {fold(name) for name in required}
         places = _places(cells, {fold(name) for name in cells.header} - dropped, required)
         left_out = {key: "it only labels the rows" for key in places if _ROW_LABELS.fullmatch(key)}
@@ -106,15 +118,29 @@ def read_features(
     *,
     target: bool = False,
     keep: Sequence[str] = (),
-) -> tuple[Table, dict[str, list[str | None]]]:
-    """A file to apply an encoding to, and the cells of the columns in `keep`. Other columns are ignored.
+) -> Iterator[tuple[Table, Verbatim]]:
+    """A file to apply an encoding to, or each of a folder's, with the cells of the columns in `keep`.
 
-    With `target`, it must have the target too, and its client and group columns are read if it has them.
+    Other columns are ignored. With `target`, a file must have the target too, and its client and group
+    columns are read if it has them.
     """
+    with private_database() as database:
+        for file in table_files(path):
+            yield _read_features(database, file, encoding, options, target, keep)
+
+
+def _read_features(
+    database: Database,
+    path: Path,
+    encoding: Encoding,
+    options: TableOptions,
+    target: bool,
+    keep: Sequence[str],
+) -> tuple[Table, Verbatim]:
     wanted: dict[str, str] = {column["name"]: column["kind"] for column in encoding["columns"]}
     if target:
         wanted[encoding["target"]["name"]] = encoding["target"]["kind"]
-    with open_cells(Path(path), wanted, options) as cells:
+    with open_cells(database, path, wanted, options) as cells:
         if target:
             has = {fold(name) for name in cells.header}
             wanted |= {name: "name" for name in options.identifiers if fold(name) in has}
