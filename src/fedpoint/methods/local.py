@@ -168,13 +168,16 @@ class LocalMethod(GradientMethod):
 
     def _work_through(self, sampling: Sampling, message: State, state: State, clients: Clients) -> Work:
         work = self.begin(message, state, clients.workspace(message["x"]))
-        active, lanes = work, len(work["y"])
+        # Each entry costs a slice whenever a client finishes, and plain steps need only one.
+        plain = self._takes_plain_steps and type(self).stepper is LocalMethod.stepper
+        active = needed = {"y": work["y"]} if plain else work
+        lanes = work["y"].shape[0]
         take_step, has_columns = self.stepper(), self.first_lanes(lanes) is not self
         rate = rate_at("lr", self.lr, clients.round)
         for number, batch in enumerate(clients.batches(sampling), 1):
             if batch.lanes < lanes:
                 lanes = batch.lanes
-                active = {name: v[:lanes] if isinstance(v, Tensor) else v for name, v in work.items()}
+                active = {name: v[:lanes] if isinstance(v, Tensor) else v for name, v in needed.items()}
                 take_step = self.first_lanes(lanes).stepper() if has_columns else take_step
                 rate = rate[:lanes] if isinstance(rate, Tensor) else rate
             take_step(active, batch, number, rate)

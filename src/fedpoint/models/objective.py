@@ -211,9 +211,9 @@ class Objective:
             return losses.cross_entropy(output, target)
         if self.plain_labels:
             likelihoods = losses.log_likelihoods(output, target)
-            return -(
-                likelihoods.mean() if row_weights is None else (likelihoods.flatten() * row_weights).sum()
-            )
+            if row_weights is None:
+                return -likelihoods.mean()
+            return (likelihoods.flatten() * -row_weights).sum()  # Here the sign needs no backward step.
         if self._takes_labels and not target.is_floating_point():
             target = target.long()
         elif self.entry_loss is not None and not target.is_floating_point():

@@ -73,6 +73,30 @@ def _only_read(node: fx.Node) -> bool:
     )
 
 
+def drop_needless_views(graph: fx.Graph) -> None:
+    """Let products broadcast by themselves, and sums drop the axes that a view would drop after them."""
+    if _reshaped_in_place(graph):
+        return
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        left, right = node.args
+        if left.target is aten.expand.default and _is_like(right, node) and _is_like(left, node):
+            node.update_arg(0, left.args[0])
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        if node.args[2:] == (True,) and node.args[1] and len(node.users) == 1:
+            (user,) = node.users
+            dropped = _value(node).squeeze(node.args[1])
+            if user.target in (aten.view.default, aten.squeeze.dim) and _value(user).shape == dropped.shape:
+                node.args, node.meta["val"] = node.args[:2], dropped
+                user.replace_all_uses_with(node)
+    _drop_unused(graph)
+
+
+def _is_like(operand: Any, result: fx.Node) -> bool:
+    if not isinstance(operand, fx.Node) or "val" not in operand.meta:
+        return False
+    return (_value(operand).shape, _value(operand).dtype) == (_value(result).shape, _value(result).dtype)
+
+
 def join_permutations(graph: fx.Graph) -> None:
     """Make one permutation of axes, or none, out of several in a row."""
     reshaped = _reshaped_in_place(graph)

@@ -25,6 +25,12 @@ type Arguments = tuple[Any, ...]
 
 _TRACED_WIDTHS = (2, 3)
 _BAND = 8
+_CPU_REWRITES = (
+    rewrites.join_permutations,
+    rewrites.drop_needless_views,
+    rewrites.defer_scatters,
+    rewrites.scatter_in_place,
+)
 
 
 def deposit(
@@ -186,7 +192,7 @@ def _trace(
         rewrites.match_pooling_layouts,
         rewrites.defer_products,
         *fusions,
-        *[rewrites.join_permutations, rewrites.defer_scatters, rewrites.scatter_in_place] * tensors[0].is_cpu,
+        *_CPU_REWRITES * tensors[0].is_cpu,
     ):
         rewrite(module.graph)
     return module

@@ -15,7 +15,7 @@ from fedpoint.engines.simulator.lanes import Lanes
 from fedpoint.streams import Indices
 
 _WIDEST_TABLE = 256
-_BYTES_TAKEN_TOGETHER = 2**18
+_BYTES_TAKEN_TOGETHER = 2**19
 _MOST_KEPT_ROWS = 2**19
 _ROWS_FOR_A_FEED = 2**9
 """What its Python objects count for."""

@@ -153,7 +153,8 @@ class Stepper:
         return losses[0] if losses[0].ndim else losses[0].unsqueeze(0)
 
     def _calls(self, span: Span, stacked: bool, descend: bool, y: Tensor | None) -> list[Call]:
-        space, calls = self.space, list[Call]()
+        space = self.space
+        calls: list[Call] = []
         for which, batch in _split(span, stacked):
             seed, parameters, buffers = space.lanes(which)
             parameters = parameters if y is None else space.layout.views(y[as_index(which)])
@@ -170,7 +171,7 @@ class Stepper:
         leaves = arguments[3]
         # Only full batches are traced: they are nearly all the work, and each size needs its own trace.
         if self._tracing and in_workspace and leaves[0].shape[not single] == self.plan.batch:
-            key = single, len(arguments), *(leaf.shape[not single :] for leaf in leaves)
+            key = single, len(arguments), *[leaf.shape[not single :] for leaf in leaves]
             if key not in self._traces:
                 self._traces[key] = self._trace(function, arguments)
             if (trace := self._traces[key]) is not None:

@@ -32,6 +32,7 @@ class Workspace:
     def __init__(self, objective: Objective, capacity: int) -> None:
         self.layout, self.capacity = objective.layout, capacity
         self.models = self.layout.new_rows(capacity, objective.device)
+        self._place = self.models.data_ptr(), self.models.stride()
         self._buffers = [
             self.models.new_empty(capacity, *shape, dtype=layout.dtype)
             for layout in objective.carried.values()
@@ -53,7 +54,7 @@ class Workspace:
 
     def holds(self, y: Tensor) -> bool:
         """Whether `y` is the first lanes of `models`."""
-        return y.data_ptr() == self.models.data_ptr() and y.stride() == self.models.stride()
+        return (y.data_ptr(), y.stride()) == self._place
 
     def set_seeds(self, value: Number) -> None:
         """The backward pass starts from these, so that its result is already scaled by the step."""
