@@ -58,6 +58,8 @@ def fresh_like(tensor: Tensor) -> Tensor:
 
 
 def fresh_copy(tensor: Tensor) -> Tensor:
+    if tensor.nbytes < _WORTH_HUGE_PAGES:
+        return tensor.clone(memory_format=torch.contiguous_format)
     return fresh_like(tensor).copy_(tensor)
 
 

@@ -1,7 +1,9 @@
 """fedpoint deploy init."""
 
+import os
 import runpy
 import stat
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +12,16 @@ from command_line import refusal, run, run_json
 import fedpoint as fp
 
 pytest.importorskip("flwr")
+
+
+def test_telemetry_is_off_when_a_look_at_a_signature_loads_flower():
+    script = """
+import inspect, fedpoint as fp
+inspect.signature(fp.flower.server_app)
+from flwr.supercore import telemetry
+print(telemetry.FLWR_TELEMETRY_ENABLED)"""
+    unset = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
+    assert subprocess.check_output([sys.executable, "-c", script], env=unset, text=True) == "0\n"
 
 
 def test_keys_are_private_and_each_site_has_only_its_own(tmp_path):

@@ -22,12 +22,14 @@ SWITCHES = {
 }
 """Without these, Flower calls its makers' hosts and installs packages as it runs."""
 
+# Flower reads them as it loads, which even a look at a signature below brings about.
+for name, value in SWITCHES.items():
+    os.environ.setdefault(name, value)
+
 
 def require_flower() -> None:
     if importlib.util.find_spec("flwr") is None:
         raise ImportError("Deployment needs Flower. Install it with: pip install 'fedpoint[flower]'")
-    for name, value in SWITCHES.items():
-        os.environ.setdefault(name, value)
 
 
 def server_app(job: JobSource) -> ServerApp:

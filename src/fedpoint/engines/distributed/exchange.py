@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedpoint.arrays import fresh_copy, is_small
+from fedpoint.arrays import fresh_copy
 from fedpoint.conditions.packing import pack_floats, unpack_floats
 from fedpoint.engines.distributed.pooling import Report, gather_reports, pool
 from fedpoint.engines.distributed.team import Team
@@ -73,7 +73,7 @@ class _LoneTotals(Totals):
         if not all(map(is_finite, reply.values())):
             return np.zeros(1, bool)
         # Copies, since the server may keep or overwrite a mean.
-        self.sums = {name: one.clone() if is_small(one) else fresh_copy(one) for name, one in reply.items()}
+        self.sums = {name: fresh_copy(one) for name, one in reply.items()}
         self.weight = weights
         return None
 
