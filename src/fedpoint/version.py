@@ -1,3 +1,3 @@
 """The release, for run folders and for the two ends of a connection to compare."""
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"

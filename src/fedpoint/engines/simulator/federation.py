@@ -111,6 +111,10 @@ class Federation:
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return flags
 
+    def blame(self, error: Exception, suspects: list[bool]) -> list[bool]:
+        """Which shared buffers to give up before the round is run again. None, if it cannot be."""
+        return suspects
+
     def run_round(self, round: int) -> Outcome:
         before = self.server
         # Asynchronous clients get the model when they start a job, not when they finish one.

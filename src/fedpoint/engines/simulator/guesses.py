@@ -12,7 +12,6 @@ import torch
 from fedpoint.arrays import same_bits
 from fedpoint.engines.simulator.assembly import Assembly
 from fedpoint.engines.simulator.federation import Federation, Outcome
-from fedpoint.engines.simulator.sharding import FailedOnSomeRank, ShardedFederation
 from fedpoint.methods.protocol import State
 from fedpoint.models.footprint import Footprint
 from fedpoint.models.layout import BUFFER_KINDS, buffer_layouts, named_tensors
@@ -46,10 +45,7 @@ class Guesses:
         """The shared buffers that may be behind an error. Stacked lanes fail at their first write to one."""
         federation, names = self._federation, list(self._versions)
         flags = [federation.worker.plan.stacked or self._moved(name) for name in names]
-        if isinstance(error, FailedOnSomeRank):
-            # With none to blame, the error comes again once nothing is shared, and is then raised as it is.
-            return list(compress(names, federation.on_any_rank(flags))) or names
-        return [] if isinstance(federation, ShardedFederation) else list(compress(names, flags))
+        return list(compress(names, federation.blame(error, flags)))
 
     def run(self, play_round: Callable[[], Outcome]) -> Outcome:
         federation = self._federation

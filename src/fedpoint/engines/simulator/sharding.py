@@ -99,6 +99,13 @@ class ShardedFederation(Federation):
         assert self.team is not None
         return self.team.reduce(torch.tensor(flags, dtype=torch.int64), True).bool().tolist()
 
+    def blame(self, error: Exception, suspects: list[bool]) -> list[bool]:
+        if not isinstance(error, FailedOnSomeRank):
+            return []
+        agreed = self.on_any_rank(suspects)
+        # With none to blame, the error comes again once nothing is shared, and is then raised as it is.
+        return agreed if any(agreed) else [True] * len(suspects)
+
     def _gather(self, team: Team) -> None:
         if self._scattered:
             for rank in range(team.size):
