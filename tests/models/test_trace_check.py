@@ -35,6 +35,28 @@ def test_a_faulty_rewrite_leaves_steps_eager(mode, monkeypatch):
     assert_same_weights(results[0].model, plain_fedavg(network(), ROWS, rounds=2, lr=0.1, steps=2))
 
 
+def test_a_faulty_direct_call_leaves_steps_eager(mode, monkeypatch):
+    trace_at_once(monkeypatch)
+    monkeypatch.setattr(rewrites, "_METHODS", {"tanh_backward"})  # Tensors have no such method.
+    result = fp.simulate(network(), ROWS, METHOD, rounds=1, mode=mode, device="cpu")
+    assert result.execution.compilation.startswith("eager; tracing failed")
+
+
+@pytest.mark.parametrize("operation", [torch.add, torch.sub, torch.mul, torch.div])
+@pytest.mark.parametrize("number", [2, 0.5])
+def test_a_number_may_be_the_first_operand(mode, operation, number, monkeypatch):
+    def objective(model, batch):
+        return operation(number, model(batch[0]).exp()).square().mean()
+
+    trace_at_once(monkeypatch)
+    traced, eager = (
+        fp.simulate(network(), ROWS, METHOD, rounds=1, mode=mode, objective=objective, device="cpu", **extra)
+        for extra in ({}, {"compile": False})
+    )
+    assert traced.execution.compilation == "traced from round 1"
+    assert_same_weights(traced.model, eager.model)
+
+
 @pytest.mark.parametrize("noisy", [False, True])
 def test_random_models_are_traced(mode, noisy, monkeypatch):
     def objective(model, batch):

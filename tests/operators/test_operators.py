@@ -132,6 +132,7 @@ def by_autograd(x):
         lambda x: x.numpy() / 2,
         lambda x: x / 2 if x.sum() else x,
         by_autograd,
+        lambda x, reused=torch.zeros(SHAPE): torch.div(x, 2, out=reused),  # noqa: B008
     ],
 )
 def test_any_function_of_one_state_works_over_trials(halve):

@@ -79,7 +79,7 @@ def drop_needless_views(graph: fx.Graph) -> None:
         return
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         left, right = node.args
-        if left.target is aten.expand.default and _is_like(right, node) and _is_like(left, node):
+        if _is_like(left, node) and left.target is aten.expand.default and _is_like(right, node):
             node.update_arg(0, left.args[0])
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         if node.args[2:] == (True,) and node.args[1] and len(node.users) == 1:
@@ -263,7 +263,7 @@ def with_direct_calls(module: fx.GraphModule) -> fx.GraphModule:
         name = getattr(node.target, "_opname", None)
         if getattr(node.target, "namespace", None) != "aten" or None in node.args:
             continue
-        if name in _METHODS:
+        if name in _METHODS and isinstance(node.args[0], fx.Node):  # `torch.sub` also takes a number first.
             node.op, node.target = "call_method", name.removeprefix("_unsafe_")
         elif name in _FUNCTIONS:
             node.target = getattr(torch, name)

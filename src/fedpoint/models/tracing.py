@@ -104,7 +104,7 @@ class TracedGradient:
         self._forward = rewrites.with_direct_calls(self.module).forward
 
     def _whole_gradients(self, arguments: Arguments) -> list[Tensor]:
-        loss, *pieces = _call(self.module.forward, *arguments)
+        loss, *pieces = _call(rewrites.with_direct_calls(self.module).forward, *arguments)
         gradients = [parameter.new_empty(parameter.shape) for parameter in arguments[1]]
         deposit(gradients, pieces, False, False, None)
         return [loss, *gradients]

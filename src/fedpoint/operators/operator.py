@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,8 +152,10 @@ class _OverTrials:
                 self.mappable = False
         # Many solvers raise on NaN, so a trial that has diverged is left as it is.
         finite = x.flatten(1).isfinite().all(1).tolist()
-        pairs = zip(x, finite, strict=True)
-        return torch.stack([self._checked(state.clone()) if sound else state for state, sound in pairs])
+        images = x.detach().clone(memory_format=torch.contiguous_format)
+        for trial in compress(range(len(x)), finite):
+            images[trial] = self._checked(x[trial].clone())
+        return images
 
     def _checked(self, x: Tensor) -> Tensor:
         result = self.function(x)

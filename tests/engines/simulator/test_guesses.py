@@ -140,6 +140,17 @@ def test_an_error_that_comes_of_sharing_is_not_the_users(workers):
         fp.simulate(make(into_the_next_row), clients, fp.FedAvg(**STEPS), rounds=2, workers=workers)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_passing_error_is_not_blamed_on_buffers_that_stood_still(workers, tmp_path):
+    def fail_once(model, x):
+        if not (flag := tmp_path / "flag").exists():
+            flag.touch()
+            raise OSError("a passing fault")
+
+    with pytest.raises(OSError, match="a passing fault"):
+        fp.simulate(make(fail_once), CLIENTS, fp.FedAvg(**STEPS), rounds=1, workers=workers)
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -59,8 +59,7 @@ class Federation:
         self.server_method = method.with_numbers(numbers)
         self.server = self.server_method.server_state(x) | buffers
         self.buffer_names = tuple(buffers)
-        self.shares_buffers = False
-        """Whether an error may come from lanes writing to a buffer that was taken for constant."""
+        self._suspects: Callable[[], list[bool]] = list
         self.running = np.ones(self.trials, bool)
         self.queue = participation.start(links.seed, streams, self.population)
         kept = self.server_method.client_state(x) | links.client_state(x)
@@ -96,8 +95,11 @@ class Federation:
         return self.client_state.tensors
 
     @contextmanager
-    def undoable(self) -> Iterator[Callable[[], None]]:
-        """Gives a function that puts all state back to what it was before the block."""
+    def undoable(self, suspects: Callable[[], list[bool]]) -> Iterator[Callable[[], None]]:
+        """Gives a function that puts all state back to what it was before the block.
+
+        `suspects` says for each shared buffer whether writes to it may be behind an error in this process.
+        """
         server, queue = self.server, {name: entry.copy() for name, entry in self.queue.items()}
         with self.client_state.undoable() as undo_clients, self.inbox.undoable() as undo_inbox:
 
@@ -106,14 +108,18 @@ class Federation:
                 undo_clients()
                 undo_inbox()
 
-            yield undo
+            self._suspects = suspects
+            try:
+                yield undo
+            finally:
+                self._suspects = list
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return flags
 
-    def blame(self, error: Exception, suspects: list[bool]) -> list[bool]:
-        """Which shared buffers to give up before the round is run again. None, if it cannot be."""
-        return suspects
+    def blame(self, error: Exception) -> list[bool]:
+        """Which shared buffers to give up before the round is run again. With none, the error stands."""
+        return self._suspects()
 
     def run_round(self, round: int) -> Outcome:
         before = self.server

@@ -30,7 +30,6 @@ class Guesses:
         objective = self._objective
         shared = (name for name in self._starts if name not in objective.carried_names)
         self._versions = {name: objective.tensors[name]._version for name in shared}
-        self._federation.shares_buffers = bool(self._versions)
 
     def _moved(self, name: str) -> bool:
         buffer = self._objective.tensors[name]
@@ -41,20 +40,18 @@ class Guesses:
         footprint = self._federation.footprint
         return footprint if footprint and footprint.trusted else None
 
-    def _suspects(self, error: Exception) -> list[str]:
-        """The shared buffers that may be behind an error. Stacked lanes fail at their first write to one."""
-        federation, names = self._federation, list(self._versions)
-        flags = [federation.worker.plan.stacked or self._moved(name) for name in names]
-        return list(compress(names, federation.blame(error, flags)))
+    def _suspects(self) -> list[bool]:
+        """Stacked lanes fail at their first write to a shared buffer, which then shows no change."""
+        return [self._federation.worker.plan.stacked or self._moved(name) for name in self._versions]
 
     def run(self, play_round: Callable[[], Outcome]) -> Outcome:
         federation = self._federation
         while (footprint := self._trusted_footprint()) or self._versions:
-            with federation.undoable() as undo:
+            with federation.undoable(self._suspects) as undo:
                 try:
                     outcome = play_round()
                 except Exception as error:
-                    if not (suspects := self._suspects(error)):
+                    if not (suspects := list(compress(self._versions, federation.blame(error)))):
                         raise
                     undo()
                     self._hand_out(suspects)

@@ -77,15 +77,15 @@ class Identity:
 class Keeper:
     """A simulation's checkpoint folder, which is locked only between `open` and `close`."""
 
-    def __init__(self, options: Options, identity: Identity) -> None:
-        self.options, self.identity = options, identity
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
         self.checkpoint: Checkpoint | None = None
         self.run_id: str | None = None
         self._saved_rounds: int | None = None
 
-    def open(self, restore: Callable[[State], None]) -> None:
-        folder, rounds = self.options.checkpoint, self.options.rounds
-        if folder is None or self.checkpoint is not None or not self.options.leads:
+    def open(self, options: Options, restore: Callable[[State], None]) -> None:
+        folder, rounds = options.checkpoint, options.rounds
+        if folder is None or self.checkpoint is not None or not options.leads:
             return
         checkpoint, self._saved_rounds = self._claim(folder), None
         try:

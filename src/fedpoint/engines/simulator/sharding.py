@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -99,12 +99,8 @@ class ShardedFederation(Federation):
         assert self.team is not None
         return self.team.reduce(torch.tensor(flags, dtype=torch.int64), True).bool().tolist()
 
-    def blame(self, error: Exception, suspects: list[bool]) -> list[bool]:
-        if not isinstance(error, FailedOnSomeRank):
-            return []
-        agreed = self.on_any_rank(suspects)
-        # With none to blame, the error comes again once nothing is shared, and is then raised as it is.
-        return agreed if any(agreed) else [True] * len(suspects)
+    def blame(self, error: Exception) -> list[bool]:
+        return self.on_any_rank(self._suspects()) if isinstance(error, FailedOnSomeRank) else []
 
     def _gather(self, team: Team) -> None:
         if self._scattered:
@@ -157,9 +153,13 @@ class ShardedFederation(Federation):
         # Ranks that shared a seed would give their clients the same dropout masks.
         key = streams.round_key(self.links.seed, f"rank {team.rank}/{exchange.name}", round)
         totals, note = Totals(self.trials, self.method.aggregator, ()), None
-        with suppress(Exception) if self.shares_buffers else nullcontext(), seeded(key, device):
-            totals = super()._collect(exchange, message, lanes.select(owners == team.rank), round, own)
+        try:
+            with seeded(key, device):
+                totals = super()._collect(exchange, message, lanes.select(owners == team.rank), round, own)
             note = own.bytes_up.tolist(), list(own.drops), [lanes.width, int(lanes.sizes.sum())]
+        except Exception:
+            if not any(self._suspects()):
+                raise
         reports = gather_reports(team, totals, note)
         if any(report.note is None for report in reports):
             raise FailedOnSomeRank

@@ -6,7 +6,7 @@ import inspect
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,9 @@ class Simulation(Options):
                 f"method must be a method object such as fp.SAVIC(lr=1e-3), not {self.method!r}."
             )
         models = starting_models(self.model, self.trials, self.seed, self.chosen_device())
-        self._assembly = assembly = Assembly(models, self.clients, self.method, self)
+        # No part refers back to the simulation: a cycle would keep its memory long after its last use.
+        options = Options(**{field.name: getattr(self, field.name) for field in fields(Options)})
+        self._assembly = assembly = Assembly(models, self.clients, self.method, options)
         assembly.share_still_buffers()
         self._data, population = assembly.data, len(assembly.data.sizes)
         participation = self.participation or Participation()
@@ -92,8 +94,8 @@ class Simulation(Options):
         self._history = History([*ROUND_COLUMNS, *self._evaluator.columns, *extras], self._federation.trials)
         self._history.append(dict.fromkeys([*COUNTS, "seconds"], 0) | self._observe(0))
         self._late: tuple[int, Values] | None = None
-        self._keeper = Keeper(self, Identity(assembly, self.method, self._evaluator.test))
-        self._keeper.open(self.load_state_dict)
+        self._keeper = Keeper(Identity(assembly, self.method, self._evaluator.test))
+        self._keeper.open(self, self.load_state_dict)
 
     def _federate(self, participation: Participation) -> Federation:
         assembly, numbers = self._assembly, self.method.sweep_table(self.sweep or {})
@@ -128,7 +130,7 @@ class Simulation(Options):
         return self._history.rounds >= self.rounds or not np.count_nonzero(self._federation.running)
 
     def _records(self) -> Generator[Record]:
-        self._keeper.open(self.load_state_dict)
+        self._keeper.open(self, self.load_state_dict)
         with ExitStack() as stack:
             stack.callback(self._keeper.close)
             yield from self._rounds(stack.enter_context(spread(self)) if self.workers > 1 else None)
