@@ -76,3 +76,11 @@ def test_two_passes_can_share_their_dropout_masks(mode, monkeypatch):
     trace_at_once(monkeypatch)
     result = fp.simulate(with_dropout(), ROWS, METHOD, rounds=2, mode=mode, objective=objective, device="cpu")
     assert result.history["train_loss"].tolist()[1:] == [0, 0]
+
+
+def test_a_trace_in_bf16_is_tried_before_its_use(mode, monkeypatch):
+    trace_at_once(monkeypatch)
+    monkeypatch.setattr(rewrites, "_METHODS", {"tanh_backward"})
+    model = network().float()
+    result = fp.simulate(model, ROWS, METHOD, rounds=1, mode=mode, precision="bf16", device="cpu")
+    assert result.execution.compilation.startswith("eager; tracing failed")

@@ -76,7 +76,7 @@ def digest_of_code(value: Any, own: nn.Module | None = None, whole: bool = True)
 
     What the code writes to, such as a log, does not count, nor do the weights of `own`.
     """
-    found = Walk([value, *_methods(value)], own, scratch=False, whole=whole).found
+    found = Walk([value, *_methods(value)], own, watching=False, whole=whole).found
     if not any(is_users_function(one.value) for one in found):
         return None
     # Modes are switched back and forth between runs.

@@ -14,6 +14,11 @@ from fedpoint.models.stackable import TWICE_DIFFERENTIABLE, SpelledOut
 LossFunction = Callable[..., Tensor]
 """`(parameters, buffers, leaves[, row_weights]) -> loss`, as an Objective is."""
 
+_NEWLY_UNSTACKABLE = (
+    "The model and loss could be stacked when the run began, but now take another path, as after a change to "
+    "a value that they read. Pass mode='sequential'; with checkpoint= the run continues where it was."
+)
+
 
 def stacked(objective: Objective) -> LossFunction:
     """The objective for arguments with a first axis of lanes."""
@@ -22,7 +27,12 @@ def stacked(objective: Objective) -> LossFunction:
     def loss(*arguments: Any) -> Tensor:
         # Fused attention kernels cannot be stacked.
         with sdpa_kernel(SDPBackend.MATH), SpelledOut() if objective.spelled_out else nullcontext():
-            return mapped(*arguments)
+            try:
+                return mapped(*arguments)
+            except RuntimeError as error:
+                if "vmap" in str(error):
+                    error.add_note(_NEWLY_UNSTACKABLE)
+                raise
 
     return loss
 

@@ -21,6 +21,8 @@ _VIEWS_OR_COPIES = {
     Tensor.contiguous, torch.reshape, torch.flatten, torch.ravel,
 }  # fmt: skip
 """Whether these share their argument's memory depends on its layout."""
+_READ_INTO_PYTHON = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+"""A trace would keep such values, and a write through `.data` could change them unnoticed."""
 _BY_STRIDES = {Tensor.as_strided, Tensor.as_strided_, torch.as_strided}
 
 
@@ -111,6 +113,8 @@ class FastLayers(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in _READ_INTO_PYTHON:
+            raise ValueError("the model or loss reads a tensor's values into Python")
         if (
             function in self.replacements
             and (result := self.replacements[function](*args, **kwargs)) is not None

@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 
 from fedpoint.errors import InputError
 from fedpoint.models.objective import Objective
+from fedpoint.models.sightings import Sightings
 
 _SAMPLED_ENTRIES = 1024
 _SHRINKING = 0.99
@@ -33,6 +34,7 @@ class FirstCall:
         samples = [_sample(parameter) for parameter in frozen.values()]
         tensors = [*(parameter.requires_grad_() for parameter in parameters), *buffers, *frozen.values()]
         homes = [tensor.detach() for tensor in tensors]
+        self.sightings = Sightings()
         python, draws = _python_state(objective), generator_state(objective.device)
 
         self._kept: dict[int, int] = {}
@@ -91,12 +93,13 @@ class FirstCall:
             return tensor
 
         try:
-            with torch.autograd.graph.saved_tensors_hooks(keep, use):
+            with torch.autograd.graph.saved_tensors_hooks(keep, use), self.sightings:
                 return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):  # The transforms of torch.func refuse them.
                 raise
-            return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
+            with self.sightings:
+                return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
 
     def _fills_buffers(self, leaves: list[Tensor]) -> bool:
         """Whether calls add buffers to the module. Clients may share a cache, but not a statistic."""

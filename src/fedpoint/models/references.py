@@ -30,6 +30,8 @@ _LIBRARIES = {"fedpoint", "torch", "numpy", "scipy", "sklearn", "pandas", *sys.s
 _IMPLIED_NAMES = ("__call__", "__getitem__", "__wrapped__", "forward")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _WRAPPERS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod, property)
+_DATA = (*PLAIN, Tensor, np.ndarray, list, tuple, dict, nn.Module)
+_READERS_OF_ANY_ATTRIBUTE = ("getattr", "vars", "__dict__", "asdict", "attrgetter")
 _LIST_WRITERS = ("append", "extend", "pop", "clear")
 _MOST_VALUES = 20_000
 _MOST_VALUES_OF_WHOLE_PACKAGES = 4_000
@@ -94,24 +96,26 @@ def _written_names(code: CodeType) -> frozenset[str]:
 class Walk:
     """Closures, globals and items, and those attributes and keys that the code met on the way names.
 
-    The tensors of `own` are left out. Without `scratch`, so is whatever the code itself writes to, as a log.
-    Unless `whole`, so is the code that an installed module imports, and without `scratch` whatever such a
-    module could fill, as a registry.
+    The tensors of `own` are left out. Unless `whole`, so is the code that an installed module imports.
+    A walk is for a digest or for a watch. A digest leaves out what the code itself writes to, as a log, and
+    what an installed module could fill, as a registry. A watch also has the data that the code may read
+    without naming it.
     """
 
     def __init__(
         self,
         roots: Iterable[Any],
         own: nn.Module | None = None,
-        scratch: bool = True,
+        watching: bool = True,
         whole: bool = True,
         most: int = _MOST_VALUES,
     ) -> None:
         self.found = [Found("", root, None) for root in roots]
         self._own = set() if own is None else set(map(id, own.modules()))
         self._names, self._written = set(_IMPLIED_NAMES), set[str]()
-        self._scratch, self._whole = scratch, whole
+        self._watching, self._whole = watching, whole
         self._holders: list[tuple[Any, set[str]]] = []
+        self._outsiders: list[dict[str, Any]] = []
         opened: set[int] = set()
         if own is not None:
             opened |= {id(table) for part in own.modules() for table in (part._parameters, part._buffers)}
@@ -126,12 +130,19 @@ class Walk:
                     if named := (_plain_kind(holder).keys(holder) & self._names) - taken:
                         self._take(holder, sorted(named))
                         taken |= named
+        if watching and not self._names.isdisjoint(_READERS_OF_ANY_ATTRIBUTE):
+            for attributes in self._outsiders:
+                self._take_data(attributes, (*PLAIN, Tensor))
+
+    def _take_data(self, holder: dict[Any, Any], kinds: tuple[type, ...]) -> None:
+        entries = islice(dict.items(holder), _MOST_ITEMS)
+        self._take(holder, [key for key, one in entries if isinstance(one, kinds) and str(key)[:1] != "_"])
 
     def _take(self, holder: Any, keys: Iterable[Any]) -> None:
         for key in islice(keys, _MOST_ITEMS):
             read = partial(_plain_kind(holder).get, holder, key)
             value = read()
-            if self._whole and not self._scratch:
+            if self._whole and not self._watching:
                 with suppress(Exception):  # A mapping that imports on demand may lack the package.
                     value = holder[key]
             if isinstance(value, LazyImportType):
@@ -141,7 +152,7 @@ class Walk:
             self._add([Found(key, value, read)])
 
     def _add(self, found: Iterable[Found]) -> None:
-        self.found += (one for one in found if self._scratch or one.name not in self._written)
+        self.found += (one for one in found if self._watching or one.name not in self._written)
 
     def _follow(self, *values: Any) -> None:
         self.found += (Found("", value, None) for value in values)
@@ -153,6 +164,8 @@ class Walk:
             self._follow(*(getattr(value, part, None) for part in ("__func__", "__self__", "fget")))
         elif isinstance(value, partial):
             self._follow(value.func, value.args, *value.keywords.values())
+            if self._watching:
+                self._follow(value.keywords)
         elif isinstance(value, list | tuple | deque):
             places = range(min(len(value), _MOST_ITEMS))
             self._add(Found(place, value[place], partial(getitem, value, place)) for place in places)
@@ -160,6 +173,8 @@ class Walk:
             self._take(value, list(islice(value, _MOST_ITEMS)))
         elif isinstance(value, dict | frozendict):
             self._holders.append((value, set()))
+            if self._watching and isinstance(value, dict):  # A key may be built as the code runs.
+                self._take_data(value, _DATA)
         elif isinstance(value, type):
             self._holders += [
                 (vars(kind), set()) for kind in value.__mro__ if not is_library(kind.__module__)
@@ -171,7 +186,7 @@ class Walk:
         code = function.__code__
         if is_users_function(function):
             self._names |= _words(code) | {"training"}
-            if not self._scratch:
+            if not self._watching:
                 self._written |= _written_names(code)
             namespace = function.__globals__
             if _is_installed(namespace) and not self._whole:
@@ -192,12 +207,14 @@ class Walk:
             return False
         if isinstance(value, FunctionType):
             return value.__globals__ is namespace
-        return isinstance(value, PLAIN) or (self._scratch and not isinstance(value, type | ModuleType))
+        return isinstance(value, PLAIN) or (self._watching and not isinstance(value, type | ModuleType))
 
     def _open_object(self, value: Any) -> None:
         kind = type(value)
         if _has_vars(value):
             self._holders.append((vars(value), set()))
+            if id(value) not in self._own:
+                self._outsiders.append(vars(value))
         if not is_library(kind.__module__):
             self._follow(kind)
             reads = {name: partial(getattr, value, name, None) for name in getattr(kind, "__slots__", ())}
@@ -208,6 +225,10 @@ class Walk:
             )
             if id(value) not in self._own:
                 self._follow(*value.parameters(recurse=False), *value.buffers(recurse=False))
+            if id(value) not in self._own and self._watching:  # PyTorch's code names what it reads of these.
+                self._take_data(vars(value), _DATA)
+                for table in (value._parameters, value._buffers, value._modules):
+                    self._take(table, list(table))
 
 
 def _has_vars(value: Any) -> bool:
@@ -226,7 +247,11 @@ def _mark(value: Any) -> Any:
         return value if value == value else "NaN"
     state: Any = None
     if isinstance(value, Tensor):
-        state = None if value.is_inference() else value._version
+        # Assigning to `.data` leaves the version as it is.
+        place = value.data_ptr() if torch._C._has_storage(value) else None
+        state = None if value.is_inference() else value._version, place
+    elif isinstance(value, set) and len(value) <= _MOST_ITEMS:
+        state = frozenset(value)
     elif isinstance(value, list | dict | set | deque):
         state = len(value)
     elif isinstance(value, np.ndarray):
@@ -262,7 +287,7 @@ class Watch:
             )  # A framework's imports have no end.
         if not self._whole:
             self.found = Walk(self._roots, self._own, whole=False).found
-        if not any(is_users_function(one.value) for one in self.found):
+        if not any(is_users_function(one.value) or isinstance(one.value, partial) for one in self.found):
             self.found = []
         watched = (
             one for one in self.found if one.read or not isinstance(one.value, (*PLAIN, FunctionType, type))

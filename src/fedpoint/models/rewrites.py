@@ -137,6 +137,14 @@ def scatter_in_place(graph: fx.Graph) -> None:
         node.target = aten.scatter_add_.default
 
 
+def detach_constants(module: fx.GraphModule) -> None:
+    """A trace forgets `no_grad` and `detach`, so autograd would track all that a teacher's weights touch."""
+    for name, constant in (module._parameters | module._buffers).items():
+        if constant is not None and constant.requires_grad:
+            delattr(module, name)
+            module.register_buffer(name, constant.detach())
+
+
 def match_pooling_layouts(graph: fx.Graph) -> None:
     """Give a pooling's gradient the layout of its images. With mixed layouts the CPU is five times slower."""
     layout: dict[str, Any] = {"memory_format": torch.channels_last}
@@ -261,7 +269,7 @@ def with_direct_calls(module: fx.GraphModule) -> fx.GraphModule:
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         name = getattr(node.target, "_opname", None)
-        if getattr(node.target, "namespace", None) != "aten" or None in node.args:
+        if getattr(node.target, "namespace", None) != "aten" or None in node.args or "out" in node.kwargs:
             continue
         if name in _METHODS and isinstance(node.args[0], fx.Node):  # `torch.sub` also takes a number first.
             node.op, node.target = "call_method", name.removeprefix("_unsafe_")

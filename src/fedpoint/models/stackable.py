@@ -26,6 +26,21 @@ def _bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None
     return output if bias is None else output + bias
 
 
+def _kl_div(
+    input: Tensor, target: Tensor, reduction: str = "mean", log_target: bool = False, **deprecated: Any
+) -> Tensor | None:
+    if any(value is not None for value in deprecated.values()) or torch.is_autocast_enabled(
+        input.device.type
+    ):
+        return None
+    terms = target.exp() * (target - input) if log_target else target.xlogy(target) - target * input
+    if reduction == "none":
+        return terms
+    if reduction == "mean":
+        return terms.mean()
+    return terms.sum() / input.shape[0] if reduction == "batchmean" and input.ndim else terms.sum()
+
+
 TWICE_DIFFERENTIABLE: Replacements = {
     functional.embedding_bag: lookups.embedding_bag,
     torch._weight_norm: _weight_norm,
@@ -35,6 +50,7 @@ TWICE_DIFFERENTIABLE: Replacements = {
 _FORMS: Replacements = {
     **TWICE_DIFFERENTIABLE,
     functional.embedding: lookups.embedding,
+    functional.kl_div: _kl_div,
     torch.bilinear: _bilinear,
     **recurrence.FORMS,
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -70,7 +71,7 @@ def survey(objective: Objective, batches: Iterator[list[Tensor]], needs_gradient
             "detach, item, argmax, NumPy or no_grad, or give the method gradient=fp.ZerothOrder()."
         )
     objective.swaps_data, objective.reentrant = call.swaps_data, call.reentrant
-    objective.spelled_out |= call.looks_up
+    objective.spelled_out |= call.looks_up or call.sightings.saw(functional.kl_div)
     all_buffers = objective.carried_names
     # A module's buffers move together, even if this batch happened to leave one as it was.
     owners = {name.rpartition(".")[0] for name in call.changed_buffers}
@@ -149,7 +150,8 @@ def _evident_obstacle(objective: Objective, call: FirstCall) -> str | None:
     obstacles = {
         "the model or loss changes Python state or draws from Python's generators": call.python_state,
         "its recurrent layers have kernels of their own, which cannot be stacked": fused,
-        "the model has hooks on its gradients": hooked or objective.gradient_hooks,
+        "the model has hooks on its gradients": hooked or objective.gradient_hooks or call.sightings.hooks,
+        "the model or loss seeds its own random draws": call.sightings.own_seeds,
         "the model or loss has a backward pass of its own": call.own_backward,
         "the model assigns to its tensors' .data": call.swaps_data,
         "one client's step needs over 2 GB": large,

@@ -39,13 +39,15 @@ class _WithoutMasks(TorchDispatchMode):
         return result
 
 
-def check_trace(eager: Step, traced: Step | None, device: torch.device) -> None:
-    """Raise if a trace cannot stand for the eager step. Without `traced`, their values are not compared."""
+def check_trace(eager: Step, traced: Step | None, device: torch.device, coarse: bool) -> None:
+    """Raise if a trace cannot stand for the eager step. If `coarse`, rounding rules out a comparison."""
     with _WithoutMasks(device) as draws:
         wanted = eager()
         draws.require_untouched_generators()
         if traced is None:
             return
         found = traced()
-    if not draws.random and (differs(found[:1], wanted[:1], 1e-3) or differs(found[1:], wanted[1:], 1e-3)):
+    if coarse or draws.random:
+        return
+    if differs(found[:1], wanted[:1], 1e-3) or differs(found[1:], wanted[1:], 1e-3):
         raise ValueError("its loss or gradient is not that of the eager step")

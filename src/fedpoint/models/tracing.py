@@ -91,11 +91,11 @@ class TracedGradient:
                 (torch.ones_like(seed), *example[1:]),
                 _TRACED_WIDTHS[0] if seed.ndim else None,
             )
-            compared = seed.is_cpu and not objective.coarse
             check_trace(
                 lambda: loss_and_gradients(function, *trial()),
-                (lambda: self._whole_gradients(trial())) if compared else None,
+                (lambda: self._whole_gradients(trial())) if seed.is_cpu else None,
                 seed.device,
+                objective.coarse,
             )
         if seed.is_cpu:
             cpu_layers.use_quick_layers(self.module)
@@ -185,6 +185,7 @@ def _trace(
     module = make_fx(flat)(*tensors)
     if fast_layers.layout_mattered:
         return _trace(function, arguments, {})
+    rewrites.detach_constants(module)
     for node in module.graph.find_nodes(op="placeholder")[1 : 1 + len(arguments[1])]:
         node.meta["parameter"] = True
     for rewrite in (

@@ -123,6 +123,17 @@ def test_a_state_that_carries_every_buffer_and_does_not_list_them_continues(monk
     assert_same_weights(later.run().model, earlier.run().model, 0)
 
 
+def test_a_checkpoint_continues_when_a_release_takes_its_model_for_opaque(tmp_path, monkeypatch):
+    def run(rounds, **options):
+        model = seeded(lambda: nn.Linear(4, 3).double())
+        model.register_buffer("unused", torch.ones(3))
+        return fp.simulate(model, CLIENTS, fp.FedAvg(**STEPS), rounds=rounds, **options)
+
+    straight, _ = run(2), run(1, checkpoint=tmp_path)
+    monkeypatch.setattr("fedpoint.models.survey._evident_obstacle", lambda *_: "a new finding")
+    assert_same_weights(run(2, checkpoint=tmp_path).model, straight.model)
+
+
 def into_the_next_row(model, x):
     model.table[45 + model.visits] = x[0]
     model.visits += 1

@@ -234,3 +234,29 @@ def test_a_model_may_read_its_own_table_of_parameters():
 
     assert survey_of(Custom(wiring)).obstacle is None
     assert_trains_plainly(lambda: Custom(wiring))
+
+
+def test_a_hook_that_the_first_batch_leaves_idle_still_acts(monkeypatch):
+    def wiring(model, x):
+        output = model.body(x)
+        if output.requires_grad:
+            output.register_hook(lambda slopes: slopes.clamp(-1, 1))
+        return output
+
+    trace_at_once(monkeypatch)
+    clients = [(x, x[:, :3] * scale) for (x, _), scale in zip(ROWS, (0.01, 30, 30), strict=True)]
+    result = assert_trains_plainly(lambda: Custom(wiring), clients, loss=functional.mse_loss)
+    assert "hooks" in result.execution.reason
+
+
+def from_a_generator():
+    return torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("draw", [from_a_generator, lambda: seeded(lambda: torch.randn(4, 4))])
+def test_a_seeded_draw_stays_the_same_beside_other_noise(draw, monkeypatch):
+    def wiring(model, x):
+        return model.body((x + 0 * torch.randn_like(x)) @ draw().to(x))
+
+    trace_at_once(monkeypatch)
+    assert "seeds its own" in assert_trains_plainly(lambda: Custom(wiring)).execution.reason

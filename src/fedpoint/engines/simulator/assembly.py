@@ -65,10 +65,9 @@ class Assembly:
         self.varying = list(dict.fromkeys([*self.survey.moving, *differing]))
         """The tensors beside the trainable ones that lanes may need their own copies of."""
         require_real({name: self.objective.tensors[name] for name in self.varying})
+        self.seemingly_constant = [name for name in self.survey.still if name not in differing]
         # A round that changes Python objects could not be run again if one of these moved after all.
-        self.still = [
-            name for name in self.survey.still if name not in differing and not self.survey.python_state
-        ]
+        self.still = [] if self.survey.python_state else self.seemingly_constant
         self.objective.carry(self.varying)
 
     def share_still_buffers(self) -> None:

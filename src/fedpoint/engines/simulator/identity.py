@@ -1,6 +1,6 @@
 """What makes a simulation the same run, and the checkpoint that is kept under that identity."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
@@ -63,11 +63,12 @@ class Identity:
             "drifting data": describe(assembly.drift),
         }
 
-    def earlier_course(self) -> dict[str, Any]:
-        """Format 1 took more models for opaque, and then stored their constant buffers."""
-        model, objective = self.assembly.models[0], self.assembly.objective
-        stored = {*objective.layout.names, *objective.buffer_names, *self.assembly.varying}
-        return self.course | {"frozen weights": _digest_of_others(model, stored)}
+    def earlier_courses(self) -> Iterator[dict[str, Any]]:
+        """Only an opaque model's constant buffers are stored, and releases differ in which models are."""
+        assembly, objective = self.assembly, self.assembly.objective
+        own = {*objective.layout.names, *assembly.varying}
+        for stored in (own.union(objective.buffer_names), own.difference(assembly.seemingly_constant)):
+            yield self.course | {"frozen weights": _digest_of_others(assembly.models[0], stored)}
 
     def _digest(self, data: ClientData) -> str:
         with seeded(streams.round_key(self.assembly.options.seed, "fingerprint", 0), self.assembly.device):
@@ -106,8 +107,9 @@ class Keeper:
         try:
             return Checkpoint(folder, self.identity.course)
         except InputError:
-            with suppress(InputError):
-                return Checkpoint(folder, self.identity.earlier_course())
+            for course in self.identity.earlier_courses():
+                with suppress(InputError):
+                    return Checkpoint(folder, course)
             raise
 
     def save(self, rounds: int, state: Callable[[], State]) -> None:
