@@ -30,7 +30,7 @@ def stacked(objective: Objective) -> LossFunction:
             try:
                 return mapped(*arguments)
             except RuntimeError as error:
-                if "vmap" in str(error):
+                if "vmap" in str(error) or "match the broadcast shape" in str(error):
                     error.add_note(_NEWLY_UNSTACKABLE)
                 raise
 

@@ -1,12 +1,11 @@
 """What a user's code refers to beside its arguments, found by a bounded walk that runs none of that code."""
 
-import dis
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from numbers import Number
 from operator import getitem
@@ -25,6 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedpoint.models import bytecode
+
 PLAIN = (bool, int, float, str, bytes, type(None), np.generic, Number, range, torch.dtype)
 _LIBRARIES = {"fedpoint", "torch", "numpy", "scipy", "sklearn", "pandas", *sys.stdlib_module_names}
 _IMPLIED_NAMES = ("__call__", "__getitem__", "__wrapped__", "forward")
@@ -32,9 +33,9 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _WRAPPERS = (MethodType, BuiltinMethodType, MethodWrapperType, staticmethod, classmethod, property)
 _DATA = (*PLAIN, Tensor, np.ndarray, list, tuple, dict, nn.Module)
 _READERS_OF_ANY_ATTRIBUTE = ("getattr", "vars", "__dict__", "asdict", "attrgetter")
-_LIST_WRITERS = ("append", "extend", "pop", "clear")
 _MOST_VALUES = 20_000
 _MOST_VALUES_OF_WHOLE_PACKAGES = 4_000
+_MOST_UNNAMED = 500
 _MOST_ITEMS = 2_000
 _SAMPLED_ENTRIES = 4096
 
@@ -59,47 +60,12 @@ def is_users_function(value: Any) -> bool:
     return isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__"))
 
 
-def _inner_code(code: CodeType) -> Iterator[CodeType]:
-    return (one for one in code.co_consts if isinstance(one, CodeType))
-
-
-@lru_cache(maxsize=4096)
-def _words(code: CodeType) -> frozenset[str]:
-    """The names and strings in some code."""
-    strings = (one for one in code.co_consts if isinstance(one, str))
-    return frozenset(code.co_names).union(strings, *map(_words, _inner_code(code)))
-
-
-@lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> frozenset[str]:
-    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
-    return own.union(*map(_global_names, _inner_code(code)))
-
-
-@lru_cache(maxsize=4096)
-def _written_names(code: CodeType) -> frozenset[str]:
-    """The names of what some code assigns or appends to."""
-    written = set()
-    latest: dict[Any, str] = {}
-    for step in dis.get_instructions(code):
-        # In `self.log[key] = value` the store starts at the same column as `self.log` does.
-        column = step.positions and (step.positions.lineno, step.positions.col_offset)
-        if step.opname == "STORE_SUBSCR" or step.argval in _LIST_WRITERS:
-            written.add(latest.get(column, ""))
-        elif step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-            written.add(step.argval)
-        elif step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF"):
-            latest[column] = step.argval
-    return frozenset(written).union(*map(_written_names, _inner_code(code)))
-
-
 class Walk:
     """Closures, globals and items, and those attributes and keys that the code met on the way names.
 
     The tensors of `own` are left out. Unless `whole`, so is the code that an installed module imports.
     A walk is for a digest or for a watch. A digest leaves out what the code itself writes to, as a log, and
-    what an installed module could fill, as a registry. A watch also has the data that the code may read
-    without naming it.
+    what an installed module could fill, as a registry.
     """
 
     def __init__(
@@ -115,24 +81,47 @@ class Walk:
         self._names, self._written = set(_IMPLIED_NAMES), set[str]()
         self._watching, self._whole = watching, whole
         self._holders: list[tuple[Any, set[str]]] = []
-        self._outsiders: list[dict[str, Any]] = []
-        opened: set[int] = set()
-        if own is not None:
-            opened |= {id(table) for part in own.modules() for table in (part._parameters, part._buffers)}
-        done = 0
-        while done < min(len(self.found), most):
-            value, done = self.found[done].value, done + 1
-            if not isinstance(value, (*PLAIN, Tensor, np.ndarray)) and id(value) not in opened:
-                opened.add(id(value))
+        self._code: list[CodeType] = []
+        self._done = 0
+        self._opened = {
+            id(table)
+            for part in (own.modules() if own is not None else ())
+            for table in (part._parameters, part._buffers)
+        }
+        self._spread(most)
+
+    def _spread(self, most: int) -> None:
+        while self._done < min(len(self.found), most):
+            value, self._done = self.found[self._done].value, self._done + 1
+            if not isinstance(value, (*PLAIN, Tensor, np.ndarray)) and id(value) not in self._opened:
+                self._opened.add(id(value))
                 self._open(value)
-            if done == len(self.found):  # Code found later may name more of what was found earlier.
+            if self._done == len(self.found):  # Code found later may name more of what was found earlier.
                 for holder, taken in self._holders:
                     if named := (_plain_kind(holder).keys(holder) & self._names) - taken:
                         self._take(holder, sorted(named))
                         taken |= named
-        if watching and not self._names.isdisjoint(_READERS_OF_ANY_ATTRIBUTE):
-            for attributes in self._outsiders:
-                self._take_data(attributes, (*PLAIN, Tensor))
+
+    def with_unnamed_data(self) -> list[Found]:
+        """Also the nearest data that the code may read by a name that it builds, or through PyTorch."""
+        most, found = len(self.found) + _MOST_UNNAMED, list(self.found)
+        partly_read = {id(holder) for holder, _ in self._holders if isinstance(holder, dict)}
+        if tables := [one for one in found if id(one.value) in partly_read]:
+            uses = frozenset().union(*map(bytecode.uses, self._code))
+            for name, table, _ in tables:
+                if (name, True) not in uses or (name, False) in uses:
+                    self._take_data(table, _DATA)
+        outsiders = [one.value for one in found if _has_vars(one.value) and id(one.value) not in self._own]
+        reads_any = not self._names.isdisjoint(_READERS_OF_ANY_ATTRIBUTE)
+        for value in outsiders:
+            if (
+                len(self.found) < most
+                and not isinstance(value, type | FunctionType | Tensor)
+                and (reads_any or _is_layer(value))
+            ):
+                self._take_data(vars(value), PLAIN)
+        self._spread(most)
+        return self.found[:most]
 
     def _take_data(self, holder: dict[Any, Any], kinds: tuple[type, ...]) -> None:
         entries = islice(dict.items(holder), _MOST_ITEMS)
@@ -173,8 +162,6 @@ class Walk:
             self._take(value, list(islice(value, _MOST_ITEMS)))
         elif isinstance(value, dict | frozendict):
             self._holders.append((value, set()))
-            if self._watching and isinstance(value, dict):  # A key may be built as the code runs.
-                self._take_data(value, _DATA)
         elif isinstance(value, type):
             self._holders += [
                 (vars(kind), set()) for kind in value.__mro__ if not is_library(kind.__module__)
@@ -185,15 +172,18 @@ class Walk:
     def _open_function(self, function: FunctionType) -> None:
         code = function.__code__
         if is_users_function(function):
-            self._names |= _words(code) | {"training"}
+            self._names |= bytecode.words(code) | {"training"}
             if not self._watching:
-                self._written |= _written_names(code)
+                self._written |= bytecode.written_names(code)
             namespace = function.__globals__
             if _is_installed(namespace) and not self._whole:
                 # Its words hold its globals' names, and need no disassembly.
-                names = {name for name in namespace.keys() & _words(code) if self._follows(name, namespace)}
+                names = {
+                    name for name in namespace.keys() & bytecode.words(code) if self._follows(name, namespace)
+                }
             else:
-                names = namespace.keys() & _global_names(code)
+                names = namespace.keys() & bytecode.global_names(code)
+                self._code.append(code)
             self._take(namespace, sorted(names))
             self._follow(*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -213,22 +203,32 @@ class Walk:
         kind = type(value)
         if _has_vars(value):
             self._holders.append((vars(value), set()))
-            if id(value) not in self._own:
-                self._outsiders.append(vars(value))
         if not is_library(kind.__module__):
             self._follow(kind)
             reads = {name: partial(getattr, value, name, None) for name in getattr(kind, "__slots__", ())}
             self._add(Found(name, read(), read) for name, read in reads.items())
         if isinstance(value, nn.Module):
-            self._follow(
-                *value.children(), *(hook for kind in _HOOKS for hook in getattr(value, kind).values())
-            )
-            if id(value) not in self._own:
-                self._follow(*value.parameters(recurse=False), *value.buffers(recurse=False))
-            if id(value) not in self._own and self._watching:  # PyTorch's code names what it reads of these.
-                self._take_data(vars(value), _DATA)
-                for table in (value._parameters, value._buffers, value._modules):
-                    self._take(table, list(table))
+            self._open_module(value)
+
+    def _open_module(self, module: nn.Module) -> None:
+        hooks = [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
+        if id(module) in self._own:
+            self._follow(*module.children(), *hooks)
+        elif self._watching:  # Each with its place, where another may be put.
+            self._follow(*hooks)
+            for table in (module._modules, module._parameters, module._buffers):
+                self._take(table, list(table))
+        else:
+            self._follow(*module.children(), *hooks, *module.parameters(False), *module.buffers(False))
+
+
+def _is_layer(value: Any) -> bool:
+    """Whether it is, or extends, a module of PyTorch's that reads settings of its own."""
+    kinds = type(value).__mro__
+    return any(
+        kind is not nn.Module and issubclass(kind, nn.Module) and is_library(kind.__module__)
+        for kind in kinds
+    )
 
 
 def _has_vars(value: Any) -> bool:
@@ -281,14 +281,13 @@ class Watch:
     def _look(self) -> None:
         # Holding the values keeps their ids from being used again.
         if self._whole:
-            self.found = Walk(self._roots, self._own, most=_MOST_VALUES_OF_WHOLE_PACKAGES).found
-            self._whole = (
-                len(self.found) <= _MOST_VALUES_OF_WHOLE_PACKAGES
-            )  # A framework's imports have no end.
+            walk = Walk(self._roots, self._own, most=_MOST_VALUES_OF_WHOLE_PACKAGES)
+            # A framework's imports have no end.
+            self._whole = len(walk.found) <= _MOST_VALUES_OF_WHOLE_PACKAGES
         if not self._whole:
-            self.found = Walk(self._roots, self._own, whole=False).found
-        if not any(is_users_function(one.value) or isinstance(one.value, partial) for one in self.found):
-            self.found = []
+            walk = Walk(self._roots, self._own, whole=False)
+        tunable = any(is_users_function(one.value) or isinstance(one.value, partial) for one in walk.found)
+        self.found = walk.with_unnamed_data() if tunable else []
         watched = (
             one for one in self.found if one.read or not isinstance(one.value, (*PLAIN, FunctionType, type))
         )

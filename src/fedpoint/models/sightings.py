@@ -30,8 +30,9 @@ class Sightings(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, default = kwargs or {}, torch.default_generator
-        self._functions.add(function)
-        own_generator = kwargs.get("generator") not in (None, default)
-        self.own_seeds |= own_generator or default.initial_seed() != _UNLIKELY_SEED
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():  # It could not compile a look at the generator.
+            self._functions.add(function)
+            own_generator = kwargs.get("generator") not in (None, torch.default_generator)
+            self.own_seeds |= own_generator or torch.default_generator.initial_seed() != _UNLIKELY_SEED
         return function(*args, **kwargs)

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from small_federations import assert_same_weights, labelled, network, plain_fedavg, trace_at_once
+from small_federations import assert_same_weights, labelled, network, plain_fedavg, seeded, trace_at_once
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 import fedpoint as fp
+from fedpoint.models.references import Watch
 
 ROWS = labelled([6, 6, 4])
 WHOLE = fp.FedAvg(lr=0.1, local_steps=2, batch_size=None)
@@ -92,6 +94,45 @@ def test_a_change_between_rounds_takes_effect(name, mode, monkeypatch):
     change()
     plain_fedavg(expected, ROWS, rounds=1, lr=0.1, steps=2, loss=loss)
     assert_same_weights(simulation.run().model, expected)
+
+
+def test_bookkeeping_beside_a_setting_leaves_steps_traced(monkeypatch):
+    settings = {"loss": {"scale": 1.0, "calls": 0}, "history": []}
+    trace_at_once(monkeypatch)
+    loss = scaled_by(lambda: settings["loss"]["scale"])
+    for record in (simulation := fp.Simulation(network(), ROWS, WHOLE, rounds=3, loss=loss, device="cpu")):
+        settings["history"].append(record)
+        settings["loss"]["calls"] += 1
+    assert simulation.result().execution.compilation == "traced from round 1"
+
+
+def test_unread_records_do_not_crowd_a_setting_out_of_the_watch():
+    table = {"scale": 1.0, "rows": [{"x": [1.0] * 20} for _ in range(2000)]}
+    settings = SimpleNamespace(loss=SimpleNamespace(weight=1.0))
+    watch = Watch([lambda: table.get("scale") * settings.loss.weight])
+    assert watch.changes() == 0
+    settings.loss.weight = 0.0
+    assert watch.changes() == 1
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+        lambda layer: torch.compile(layer, backend="eager", fullgraph=True),
+    ],
+    ids=["pruned", "compiled"],
+)
+def test_an_unusual_teacher_stacks(prepare):
+    teacher = prepare(seeded(lambda: nn.Linear(4, 3).double().requires_grad_(False)))
+
+    def objective(model, batch):
+        return functional.mse_loss(model(batch[0]), teacher(batch[0]))
+
+    result = fp.simulate(network(), ROWS, WHOLE, rounds=1, objective=objective, mode="stacked", device="cpu")
+    assert_same_weights(
+        result.model, plain_fedavg(network(), ROWS, rounds=1, lr=0.1, steps=2, objective=objective)
+    )
 
 
 def test_a_change_that_rules_out_stacking_is_named():
