@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from fedpoint.arrays import on_device, take_rows
+from fedpoint.arrays import fresh, on_device, take_rows
 from fedpoint.data import trees
 from fedpoint.errors import InputError
 from fedpoint.streams import Indices
@@ -236,10 +236,20 @@ def _pool_of_pairs(clients: Sequence[Any], target: Target, label: str) -> Pool |
     columns = [[entry[place] for entry in clients] for place in range(2)]
     try:
         sizes, others = (np.array([Tensor.size(leaf, 0) for leaf in column]) for column in columns)
-        leaves = [trees.as_tensor(torch.cat(column), "") for column in columns]
+        if not (sizes.all() and (sizes == others).all()):
+            return None
+        leaves = [trees.as_tensor(_joined(column, int(sizes.sum())), "") for column in columns]
     except TypeError, IndexError, RuntimeError, InputError:
         return None
-    return Pool(leaves, sizes, trees.PAIR, target, label) if sizes.all() and (sizes == others).all() else None
+    return Pool(leaves, sizes, trees.PAIR, target, label)
+
+
+def _joined(column: list[Tensor], rows: int) -> Tensor:
+    """Drifting data is joined in every round, and most of that time can go to taking new memory."""
+    first = column[0]
+    if first.layout != torch.strided or any(leaf.dtype != first.dtype for leaf in column):
+        return torch.cat(column)
+    return torch.cat(column, out=fresh(first, rows, *first.shape[1:]))
 
 
 def _open(entry: Any, label: str, client: int) -> Any:
