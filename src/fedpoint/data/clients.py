@@ -225,7 +225,7 @@ def read_clients(clients: Any, target: Target, label: str = "Client {}") -> Clie
     columns = list(zip(*(sources[client].leaves for client in filled), strict=True))
     if any(len({leaf.shape[1:] for leaf in column}) > 1 for column in columns):
         return Streamed(sources, sizes, target, label)
-    leaves = [torch.cat([leaf.to(column[0].device) for leaf in column]) for column in columns]
+    leaves = [_joined([leaf.to(column[0].device) for leaf in column], int(sizes.sum())) for column in columns]
     return Pool(leaves, sizes, structure, target, label)
 
 

@@ -39,7 +39,7 @@ class FirstCall:
 
         self._kept: dict[int, int] = {}
         self._largest_unkept = 0
-        with refusing_misfits(leaves), torch.enable_grad(), self._measuring_outputs():
+        with refusing_misfits(leaves), torch.enable_grad(), self._measuring_outputs(), self.sightings:
             nodes = _nodes(self._measured(parameters, buffers, leaves))
 
         self.python_state = _python_state(objective) != python or self._fills_buffers(leaves)
@@ -93,13 +93,12 @@ class FirstCall:
             return tensor
 
         try:
-            with torch.autograd.graph.saved_tensors_hooks(keep, use), self.sightings:
+            with torch.autograd.graph.saved_tensors_hooks(keep, use):
                 return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):  # The transforms of torch.func refuse them.
                 raise
-            with self.sightings:
-                return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
+            return self.objective(parameters, buffers, [leaf.clone() for leaf in leaves])
 
     def _fills_buffers(self, leaves: list[Tensor]) -> bool:
         """Whether calls add buffers to the module. Clients may share a cache, but not a statistic."""
